@@ -1,0 +1,59 @@
+"""The `popest` command: it parses, calls and prints.
+
+Modules here import the families inside their commands, so that `--help` never waits for JAX.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from popest_jax import __version__
+from popest_jax.cli import demo, epidemic, multilist, register
+from popest_jax.errors import PopestError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.add_typer(multilist.app, name="multilist", help="A hidden population's size, from overlapping lists.")
+app.add_typer(epidemic.app, name="epidemic", help="Transmission, from case counts.")
+app.add_typer(register.app, name="register", help="Who really lives in a country, from its registers.")
+app.command()(demo.demo)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"popest {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Estimate what cannot be counted directly."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    try:
+        app(arguments, prog_name="popest")
+    except PopestError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else 1
+    return 0
+
+
+def run() -> None:
+    # A Windows pipe cannot encode every name that a file may hold.
+    sys.stdout.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
+    sys.exit(main())

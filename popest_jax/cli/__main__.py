@@ -1,0 +1,3 @@
+from popest_jax.cli import run
+
+run()

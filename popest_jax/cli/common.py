@@ -1,0 +1,101 @@
+"""The options and the output that all commands share."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from popest_jax.errors import ConvergenceError, EstimationError, InputError, first_few
+
+if TYPE_CHECKING:
+    from popest_jax.results import Result, Simulation
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV, Excel, Parquet, Stata or SAS file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Also write result.json, the tables and report.html here.")
+]
+SimulateOut = Annotated[Path | None, typer.Option(metavar="DIR", help="Write the data and the truth here.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same result.")]
+Level = Annotated[float, typer.Option(metavar="FRACTION", help="The level of every interval.")]
+By = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="One fit per group. Repeatable.")]
+Method = Annotated[str, typer.Option(metavar="mle|nuts", help="Maximum likelihood, or posterior sampling.")]
+Chains = Annotated[int | None, typer.Option(metavar="N", help="Chains, for --method nuts.")]
+Draws = Annotated[int | None, typer.Option(metavar="N", help="Draws per chain, after warm-up.")]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook that has several.")]
+Decimal = Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark, where it is ambiguous.")]
+DateOrder = Annotated[
+    str | None,
+    typer.Option(metavar="dmy|mdy|ymd", help="The order of a date's parts, where it is ambiguous."),
+]
+
+
+def use_compilation_cache() -> None:
+    """Let a later run reuse this one's compiled programs. `POPEST_CACHE` names the folder, or is `off`."""
+    import jax
+    import platformdirs
+
+    chosen = os.environ.get("POPEST_CACHE")
+    if chosen == "off":
+        return
+    folder = Path(chosen) if chosen else platformdirs.user_cache_path("popest-jax")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError:
+        return  # A read-only home costs only speed.
+    # Whoever can write to the cache can run code as this user.
+    if sys.platform != "win32" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        print(f"Not caching compiled programs: other users can write to {folder}.", file=sys.stderr)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def check_folder(out: Path | None) -> None:
+    """Refuse an unusable --out before the work, not after it."""
+    if out is not None:
+        nearest = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(
+                f"--out {out}: {nearest} is not a folder that can be written to. Choose another."
+            )
+
+
+def run_fit(fit: Callable[[], "Result"], *, as_json: bool, out: Path | None) -> None:
+    """Call `fit`, then print and write its result."""
+    from popest_jax.results.strict_json import dumps
+
+    check_folder(out)
+    use_compilation_cache()
+    try:
+        result = fit()
+    except ConvergenceError as error:
+        if as_json and error.result is not None:
+            print(dumps(error.result))
+        raise
+    print(dumps(result) if as_json else result, flush=True)
+    if out is not None:
+        result.write(out)
+    if failures := result.failures:
+        raise EstimationError(f"No result for {first_few(failures)}. {next(iter(failures.values()))}")
+
+
+def run_simulation(simulate: Callable[[], "Simulation"], *, as_json: bool, out: Path | None) -> None:
+    """Call `simulate`. The data go into `out` or, without it, to standard output."""
+    from popest_jax.results.strict_json import dumps
+    from popest_jax.tables.write import as_spreadsheet_text
+
+    check_folder(out)
+    use_compilation_cache()
+    simulation = simulate()
+    if out is not None:
+        simulation.write(out)
+        print(dumps(simulation) if as_json else f"Wrote the data and the truth to {out}.")
+    elif as_json:
+        print(dumps(simulation.to_dict() | {"data": simulation.data}))
+    else:
+        as_spreadsheet_text(simulation.data).to_csv(sys.stdout, index=False, lineterminator="\n")

@@ -1,0 +1,88 @@
+"""Ascent directions, as optax transformations of the log-likelihood's gradient.
+
+Each `update` takes the `information` matrix, if the objective gives one, and the mask of `free` parameters.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Bool, Float
+
+Vector = Float[Array, " parameter"]
+Matrix = Float[Array, "parameter parameter"]
+Mask = Bool[Array, " parameter"]
+Direction = optax.GradientTransformationExtraArgs
+
+
+def _equilibrated(information: Matrix, free: Mask) -> tuple[Matrix, Vector]:
+    """The information scaled to a unit diagonal, with the identity in place of held parameters."""
+    diagonal = jnp.abs(jnp.diagonal(information))
+    scale = jnp.where(free, jax.lax.rsqrt(jnp.where(diagonal > 1e-30, diagonal, 1.0)), 0.0)
+    scaled = jnp.where(free[:, None] & free[None, :], information * scale[:, None] * scale[None, :], 0.0)
+    return scaled + jnp.diag(jnp.where(free & (diagonal > 1e-30), 0.0, 1.0)), scale
+
+
+def _floor(matrix: Matrix) -> float:
+    # Keeps a step finite along a direction that the data cannot determine.
+    return float(jnp.finfo(matrix.dtype).eps) ** 0.7
+
+
+def _cholesky(information: Matrix, free: Mask) -> tuple[Matrix, Vector]:
+    scaled, scale = _equilibrated(information, free)
+    return jnp.linalg.cholesky(scaled + _floor(scaled) * jnp.eye(len(scale), dtype=scaled.dtype)), scale
+
+
+def fisher_scoring() -> Direction:
+    """Solve against a positive semi-definite information matrix."""
+
+    def update(
+        gradient: Vector, state: Any, params: Any = None, *, information: Matrix, free: Mask
+    ) -> tuple[Vector, Any]:
+        factor, scale = _cholesky(information, free)
+        return scale * cho_solve((factor, True), scale * gradient), state
+
+    return Direction(optax.init_empty_state, update)  # pyright: ignore[reportArgumentType]
+
+
+def newton() -> Direction:
+    """Solve against minus the Hessian, with negative curvature reversed so that each step climbs."""
+
+    def update(
+        gradient: Vector, state: Any, params: Any = None, *, information: Matrix, free: Mask
+    ) -> tuple[Vector, Any]:
+        scaled, scale = _equilibrated(information, free)
+        values, vectors = jnp.linalg.eigh(scaled)
+        along = vectors.T @ (scale * gradient) / jnp.maximum(jnp.abs(values), _floor(scaled))
+        return scale * (vectors @ along), state
+
+    return Direction(optax.init_empty_state, update)  # pyright: ignore[reportArgumentType]
+
+
+def lbfgs(memory: int = 20) -> Direction:
+    """L-BFGS. An information matrix, which must then be the same at every step, preconditions it."""
+    inner = optax.scale_by_lbfgs(memory, scale_init_precond=True)
+
+    def update(
+        gradient: Vector, state: Any, params: Vector, *, information: Matrix | None, free: Mask
+    ) -> tuple[Vector, Any]:
+        if information is None:
+            information = jnp.eye(len(params), dtype=params.dtype)
+        factor, scale = _cholesky(information, free)
+        position = factor.T @ jnp.where(free, params / jnp.where(free, scale, 1.0), 0.0)
+        downhill = -solve_triangular(factor, scale * gradient, lower=True)
+        # A pair of steps with negative curvature would spoil the estimate of the Hessian: start afresh.
+        convex = jnp.vdot(position - state.params, downhill - state.updates) > 0
+        state = optax.tree.where(convex, state, inner.init(position))
+        step, new_state = inner.update(downhill, state, position)
+        step = jnp.where(state.count == 0, downhill, step)  # pyright: ignore
+        return -scale * solve_triangular(factor, step, lower=True, trans=1), new_state
+
+    return Direction(inner.init, update)  # pyright: ignore[reportArgumentType]
+
+
+FISHER_SCORING = fisher_scoring()
+NEWTON = newton()
+LBFGS = lbfgs()

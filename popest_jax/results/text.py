@@ -1,0 +1,117 @@
+"""Results as plain text: the answer first, then the tables and the notes."""
+
+import math
+import re
+import shutil
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from popest_jax.results.strict_json import flat, to_json_types
+
+if TYPE_CHECKING:
+    from popest_jax.results.result import Result
+
+NOT_CONVERGED = "NOT CONVERGED: the figures below are for diagnosis only."
+PRINTED_ROWS = 60
+
+_YEAR_COLUMNS = ("time", "year")
+
+
+def format_number(value: float | None) -> str:
+    """About four significant digits, but never fewer than the whole part."""
+    if value is None or math.isnan(value):
+        return "-"
+    if math.isinf(value):
+        return "unbounded"
+    if 1000 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value + 0.0:.4g}"
+
+
+def format_cell(value: Any, column: str = "") -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        if column in _YEAR_COLUMNS:
+            return f"{value:g}"
+        # Criteria are read by their differences, which are small beside their size.
+        is_criterion = column in ("aic", "bic", "log_likelihood") and math.isfinite(value)
+        return f"{value:,.2f}" if is_criterion else format_number(value)
+    plain = to_json_types(value)
+    if isinstance(plain, list):
+        return ", ".join(format_cell(item) for item in plain) or "none"
+    if isinstance(plain, dict):
+        return "; ".join(f"{key}: {format_cell(item)}" for key, item in plain.items()) or "none"
+    return "-" if plain is None else str(plain)
+
+
+def format_table(frame: pd.DataFrame, most: int) -> tuple[list[str], list[list[str]], list[bool]]:
+    """The header, the first rows as text, and which columns are numeric."""
+    frame = flat(frame.head(most))
+    header = [str(name) for name in frame.columns]
+    rows = [list(map(format_cell, row, header)) for row in frame.astype(object).to_numpy().tolist()]
+    return header, rows, [dtype.kind in "iuf" for dtype in frame.dtypes]
+
+
+def render_table(frame: pd.DataFrame, most: int = PRINTED_ROWS) -> str:
+    header, rows, numeric = format_table(frame, most)
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.rjust(width) if right else cell.ljust(width)
+            for cell, width, right in zip(row, widths, numeric, strict=True)
+        ).rstrip()
+        for row in [header, *rows]
+    ]
+    if len(frame) > most:
+        lines.append(f"... and {len(frame) - most:,} more rows, which --out writes.")
+    return "\n".join(lines)
+
+
+def title(name: str) -> str:
+    return name.replace("_", " ").capitalize()
+
+
+def model_facts(result: "Result") -> dict[str, str]:
+    """The parts of the model that are set, and how well it fits."""
+    fit = {"log_likelihood": result.log_likelihood, "parameters": result.n_parameters, "aic": result.aic}
+    cells = {name: format_cell(value, name) for name, value in {**result.model, **fit}.items()}
+    return {name.replace("_", " "): cell for name, cell in cells.items() if cell not in ("-", "none", "")}
+
+
+def all_notes(result: "Result") -> list[str]:
+    """The result's notes, and each group's under the names of the groups that share it."""
+    owners: dict[str, list[str]] = {}
+    for name, group in result.groups.items():
+        for note in [f"No result. {group}"] if isinstance(group, Exception) else group.notes:
+            if note not in result.notes:
+                owners.setdefault(note, []).append(name)
+    shared = [
+        f"{'Every group' if len(names) == len(result.groups) > 1 else ', '.join(names)}: {note}"
+        for note, names in owners.items()
+    ]
+    return [*result.notes, *shared]
+
+
+def render(result: "Result") -> str:
+    width = min(shutil.get_terminal_size((100, 24)).columns, 110)
+
+    def wrap(sentence: str, bullet: str = "") -> str:
+        indent = " " * len(bullet)
+        return textwrap.fill(
+            sentence, width, initial_indent=bullet, subsequent_indent=indent, break_on_hyphens=False
+        )
+
+    blocks = [] if result.converged or result.failures else [NOT_CONVERGED]
+    blocks.append(wrap(result.headline))
+    if len(summary := result.summary()):
+        blocks.append(render_table(summary, most=1000))
+    blocks += [f"{title(name)}\n{render_table(result.tables[name])}" for name in result.shown]
+    if facts := model_facts(result):
+        blocks.append("\n".join(["Model", *(wrap(f"{name}: {cell}", "  ") for name, cell in facts.items())]))
+    if notes := all_notes(result):
+        blocks.append("\n".join(["Notes", *(wrap(note, "- ") for note in notes)]))
+    # Names come from the user's file, and must not drive the terminal.
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n\n".join(blocks))

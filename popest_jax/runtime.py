@@ -1,0 +1,79 @@
+"""How JAX is run: precision, threads and the memory that a batch may take."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+import jax
+
+from popest_jax.errors import InputError
+
+Arguments = ParamSpec("Arguments")
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+
+_CPU_BATCH_BYTES = 256 * 2**20
+
+
+def in_float64(function: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
+    """Run an entry point in float64 without touching the global setting. Results must leave as NumPy."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
+        with jax.enable_x64(True):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def has_float64() -> bool:
+    return jax.dtypes.canonicalize_dtype(float) == "float64"
+
+
+def require_float64(what: str) -> None:
+    """Pure functions set nothing, so those that would lose accuracy in float32 refuse it."""
+    if not has_float64():
+        raise InputError(
+            f"{what} needs float64. Call jax.config.update('jax_enable_x64', True) at the start of the "
+            "program, or work inside `with jax.enable_x64(True):`."
+        )
+
+
+def core_count() -> int:
+    """The cores that this process may use, which under a batch scheduler is fewer than the machine has."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def thread_map(function: Callable[[Item], Output], items: Iterable[Item]) -> Iterator[Output]:
+    """Yield `function(item)` in order, computed on all cores: a `vmap` of a loop uses only one.
+
+    `function` should wait for its own result, for instance by returning NumPy.
+    """
+    precision = has_float64()
+
+    def call(item: Item) -> Output:
+        # A new thread starts from the global precision, not its parent's.
+        with jax.enable_x64(precision):
+            return function(item)
+
+    pool = ThreadPoolExecutor(core_count())
+    try:
+        yield from pool.map(call, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def batch_size(bytes_per_item: float, most: int) -> int:
+    """How many items to put under one `vmap`, given the memory of the default device."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    budget = limit // 4 if limit else _CPU_BATCH_BYTES
+    return int(max(1, min(most, budget // max(bytes_per_item, 1))))
+
+
+def padded_size(size: int, smallest: int = 8) -> int:
+    """Round a length up to 2^k or 1.5 * 2^k, so that data of a similar size reuse a compiled program."""
+    power = 1 << (max(size, smallest) - 1).bit_length()
+    return power * 3 // 4 if power * 3 // 4 >= max(size, smallest) else power

@@ -1,0 +1,25 @@
+"""Numbers as people write them, under either decimal mark."""
+
+import re
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "nat", ".")
+
+_SPACES = " '\u2019\u00a0\u202f\u2009"
+
+
+def parse_numbers(spellings: pd.Index, decimal: str) -> Float[np.ndarray, " spelling"]:
+    """The value of each spelling under one decimal mark, or NaN where it is not a finite number."""
+    group = f"[{',' if decimal == '.' else '.'}{_SPACES}]"
+    mark = re.escape(decimal)
+    # Groups of two before the last are the Indian lakh and crore.
+    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}})"
+    pattern = rf"[-+]?(?:{whole}(?:{mark}[0-9]*)?|{mark}[0-9]+)(?:[eE][-+]?[0-9]+)?"
+    text = pd.Series(spellings, dtype="str").str.replace("\u2212", "-")
+    plain = text.where(text.str.fullmatch(pattern)).str.replace(group, "", regex=True)
+    plain = plain.str.replace(decimal, ".")
+    values = plain.where(plain.str.count(r"\.") < 2).astype(float).to_numpy()
+    return np.where(np.isfinite(values), values, np.nan)

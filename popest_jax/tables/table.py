@@ -1,0 +1,244 @@
+"""A table whose cells stay as written until a family asks for a column as a certain kind of value."""
+
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Shaped
+
+from popest_jax.errors import InputError, first_few, unknown
+from popest_jax.tables.dates import DATE_ORDERS, parse_dates
+from popest_jax.tables.numbers import MISSING, parse_numbers
+
+_YES = ("1", "yes", "y", "true", "t", "x", "\u2713", "\u2714")
+_NO = ("0", "no", "n", "false", "f")
+
+
+def name_key(name: object) -> str:
+    """What is left of a name without its letter case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", str(name))).casefold()
+
+
+def as_text(values: pd.Series) -> pd.Categorical:
+    """Any column as trimmed text, in categories, with "" where a cell is empty."""
+    if values.dtype == "category":
+        codes, distinct = values.cat.codes.to_numpy(), values.cat.categories
+    else:
+        codes, distinct = pd.factorize(values)
+    if distinct.dtype.kind == "f":
+        spellings = distinct.astype("str").str.removesuffix(".0")
+    else:
+        spellings = distinct.astype("str").str.strip().str.normalize("NFC")
+    # The code of a missing value is -1, which picks the "" added last.
+    recode, categories = pd.factorize(spellings.append(pd.Index([""], dtype="str")))
+    return pd.Categorical.from_codes(recode.astype(np.min_scalar_type(-len(recode)))[codes], categories)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """Columns may be named in any letter case. The index of `frame` holds the file's row numbers."""
+
+    frame: pd.DataFrame
+    name: str
+    digest: str
+    notes: tuple[str, ...] = ()
+    decimal: str | None = None
+    usual_decimal: str | None = None
+    date_order: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.frame.columns)
+
+    def find(self, *names: str) -> str | None:
+        """The column that the first matching name stands for, if any."""
+        for name in names:
+            if name in self.columns:
+                return name
+            matches = [column for column in self.columns if name_key(column) == name_key(name)]
+            if len(matches) > 1:
+                raise InputError(
+                    f"{self.name}: {name!r} could mean {first_few(matches)}. Rename all but one."
+                )
+            if matches:
+                return matches[0]
+        return None
+
+    def column(self, name: str) -> str:
+        """The column that `name` stands for, or an error with the nearest name."""
+        if (found := self.find(name)) is None:
+            raise unknown("column", name, self.columns, self.name)
+        return found
+
+    def take(self, rows: Shaped[np.ndarray, " row"]) -> "Table":
+        """The rows at these positions, or under this mask."""
+        return dataclasses.replace(self, frame=self.frame.iloc[rows])
+
+    def group_rows(self, by: Sequence[str]) -> dict[str, Shaped[np.ndarray, " member"]]:
+        """Each group's name and row positions, in order of first appearance.
+
+        Parse a column on the whole table and then index it: one group may not show its date order.
+        """
+        labels = pd.DataFrame({position: self.text(name) for position, name in enumerate(by)})
+        for position, name in enumerate(by):
+            if (blank := (labels[position] == "").to_numpy()).any():
+                raise self.fault(name, blank, "is empty", "Give every row a group.")
+        groups = sorted(labels.groupby(list(labels)).indices.values(), key=lambda rows: rows[0])
+        firsts = labels.iloc[[rows[0] for rows in groups]].itertuples(index=False)
+        named = {"/".join(label): np.asarray(rows) for label, rows in zip(firsts, groups, strict=True)}
+        if len(named) < len(groups):
+            raise InputError(f"{self.name}: two groups get one name when joined by '/'. Rename one of them.")
+        return named
+
+    def fault(self, name: str, rows: Bool[np.ndarray, " row"], problem: str, remedy: str) -> InputError:
+        """The error for the cells of one column under a mask, with their row numbers and contents."""
+        cells = self._values(name).iloc[np.flatnonzero(rows)[:5]]
+        shown = (f"{row} ({str(cell)[:40]!r})" if cell != "" else row for row, cell in cells.items())
+        where = f"row{'s' * (len(cells) > 1)} {first_few(shown, int(np.count_nonzero(rows)))}"
+        return InputError(f"{self.name}: column {self.column(name)!r} {problem} in {where}. {remedy}")
+
+    def text(self, name: str) -> pd.Categorical:
+        """Cells as written: `012` keeps its zero, `NA` is a name, and an empty cell is ""."""
+        text = as_text(self._values(name))
+        used = np.bincount(text.codes, minlength=len(text.categories)) > 0
+        recode = (np.cumsum(used) - 1).astype(text.codes.dtype)
+        return pd.Categorical.from_codes(recode[text.codes], text.categories[used])
+
+    def missing(self, name: str) -> Bool[np.ndarray, " row"]:
+        """Where a number or a date is absent: an empty cell, `NA` and the like."""
+        values = self._values(name)
+        if values.dtype != "category":
+            return values.isna().to_numpy()
+        text = self.text(name)
+        return _is_missing(text.categories)[text.codes]
+
+    def kind(self, name: str) -> Literal["indicator", "number", "date", "text"]:
+        """What all the column's values look like. Only 0/1, yes/no and the like make an indicator."""
+        values = self._values(name)
+        if values.dtype.kind == "M":
+            return "date"
+        if values.dtype != "category":
+            return "indicator" if ((values == 0) | (values == 1) | values.isna()).all() else "number"
+        spellings = self.text(name).categories
+        spellings = spellings[~_is_missing(spellings)]
+        if _indicator_words(spellings).isin(_YES + _NO).all():
+            return "indicator"
+        if any(np.isfinite(parse_numbers(spellings, mark)).all() for mark in ".,"):
+            return "number"
+        is_date = any(not np.isnat(parse_dates(spellings[:100], order)).any() for order in DATE_ORDERS)
+        return "date" if is_date else "text"
+
+    def indicators(self, name: str) -> Bool[np.ndarray, " row"]:
+        """1/0, yes/no, TRUE/FALSE or x/empty. An empty cell means no only where no cell says no."""
+        text = self.text(name)
+        words = _indicator_words(text.categories)
+        yes, no = words.isin(_YES), words.isin(_NO)
+        valid = yes | no | ((words == "") & ~no.any())
+        if not valid.all():
+            raise self.fault(name, ~valid[text.codes], "is neither yes nor no", "Write 1 or 0.")
+        return yes[text.codes]
+
+    def numbers(self, name: str) -> Float[np.ndarray, " row"]:
+        """Finite numbers, with NaN where one is missing."""
+        return self._numbers(name, whole=False)
+
+    def counts(self, name: str, *, negative: bool = False) -> Float[np.ndarray, " row"]:
+        """Whole numbers, with NaN where one is missing."""
+        values = self._numbers(name, whole=True)
+        if (fractional := values % 1 > 0).any():
+            remedy = (
+                "Counts must be whole. If the mark separates thousands, name the other one with --decimal."
+            )
+            raise self.fault(name, fractional, "is not a whole number", remedy)
+        if (huge := np.abs(values) > 2.0**53).any():
+            raise self.fault(name, huge, "is too large to be a count", "Correct the value.")
+        if not negative and (values < 0).any():
+            raise self.fault(name, values < 0, "is negative", "Counts must be zero or more.")
+        return values
+
+    def dates(self, name: str) -> Shaped[np.ndarray, " row"]:
+        """datetime64 values, with NaT where one is missing, read by the one order that fits them all."""
+        values = self._values(name)
+        if values.dtype.kind == "M":
+            return values.dt.tz_localize(None).to_numpy().astype("datetime64[s]")
+        text = self.text(name)
+        orders = [self.date_order] if self.date_order else DATE_ORDERS
+        readings = self._readings(
+            name, text, {key: parse_dates(text.categories, key) for key in orders}, "date"
+        )
+        if len(readings) > 1:
+            first, second = list(readings.values())[:2]
+            remedy = f"Set --date-order to {' or '.join(readings)}."
+            differs = (first != second) & ~np.isnat(first)
+            raise self.fault(name, differs[text.codes], "can be read as more than one date", remedy)
+        return next(iter(readings.values()))[text.codes]
+
+    def _values(self, name: str) -> pd.Series:
+        return self.frame[self.column(name)]  # pyright: ignore[reportReturnType]
+
+    def _numbers(self, name: str, whole: bool) -> Float[np.ndarray, " row"]:
+        values = self._values(name)
+        if values.dtype.kind in "biuf":
+            numbers = values.to_numpy(dtype=float, na_value=np.nan, copy=True)
+            if np.isinf(numbers).any():
+                raise self.fault(name, np.isinf(numbers), "is infinite", "Correct the value.")
+            return numbers
+        text = self.text(name)
+        parsed = {mark: parse_numbers(text.categories, mark) for mark in self.decimal or ".,"}
+        readings = self._readings(name, text, parsed, "number")
+        if len(readings) == 1:
+            return next(iter(readings.values()))[text.codes]
+        differs = np.abs(readings["."] - readings[","]) > 0
+        mark = self.usual_decimal or self._decimal_in_other_columns(name)
+        if mark is None and whole and not (differs | _is_missing(text.categories)).all():
+            # Beside counts such as 54, the mark in 1.234 can only be there to separate thousands.
+            fits = [key for key, reading in readings.items() if not (reading % 1 > 0).any()]
+            mark = fits[0] if len(fits) == 1 else None
+        if mark is None:
+            remedy = "Name the decimal mark with --decimal . or --decimal ,"
+            raise self.fault(name, differs[text.codes], "could hold decimals or thousands", remedy)
+        return readings[mark][text.codes]
+
+    def _decimal_in_other_columns(self, name: str) -> str | None:
+        marks = set()
+        for column in set(self.columns) - {self.column(name)}:
+            spellings = self.text(column).categories
+            spellings = spellings[~_is_missing(spellings)]
+            fits = [mark for mark in ".," if np.isfinite(parse_numbers(spellings, mark)).all()]
+            marks.update(fits if len(fits) == 1 else [])
+        return marks.pop() if len(marks) == 1 else None
+
+    def _readings(
+        self, name: str, text: pd.Categorical, parsed: dict[str, Any], kind: str
+    ) -> dict[str, Shaped[np.ndarray, " spelling"]]:
+        """The distinct readings that fit every cell. Fails on the cells that the best one cannot read."""
+        present = ~_is_missing(text.categories)
+        failed = {key: pd.isna(values) & present for key, values in parsed.items()}
+        readings: dict[str, np.ndarray] = {}
+        for key, values in parsed.items():
+            repeats = any((values == other)[present].all() for other in readings.values())
+            if not failed[key].any() and not repeats:
+                readings[key] = values
+        if not readings:
+            rows = min((mask[text.codes] for mask in failed.values()), key=np.count_nonzero)
+            remedy = f"Write every {kind} in the column one way, such as {_EXAMPLES[kind]}."
+            raise self.fault(name, rows, f"is not a {kind}", remedy)
+        return readings
+
+
+_EXAMPLES = {"number": "1234.5", "date": "2020-03-31"}
+
+
+def _is_missing(spellings: pd.Index) -> Bool[np.ndarray, " spelling"]:
+    return spellings.str.lower().isin(MISSING)
+
+
+def _indicator_words(spellings: pd.Index) -> pd.Index:
+    return spellings.str.lower().str.replace(r"^([01])[.,]0+$", r"\1", regex=True)

@@ -1,0 +1,62 @@
+"""Write tables as CSV or Parquet, whole or in pieces."""
+
+import gzip
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pandas as pd
+
+from popest_jax.errors import InputError
+from popest_jax.files import PathLike, atomic_path
+
+# A spreadsheet runs a cell that starts like this, unless an apostrophe marks it as text.
+_FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
+
+
+def as_spreadsheet_text(frame: pd.DataFrame) -> pd.DataFrame:
+    frame = frame.set_axis(
+        frame.columns.astype("str").str.replace(_FORMULA_START, r"'\1", regex=True), axis=1
+    )
+    for name, values in frame.items():
+        if values.dtype == object:
+            values = frame[name] = values.infer_objects()
+        if values.dtype.kind == "M" and (values.dropna() == values.dropna().dt.normalize()).all():
+            frame[name] = values.dt.date
+        elif values.dtype.kind not in "biufM":
+            frame[name] = values.astype("str").str.replace(_FORMULA_START, r"'\1", regex=True)
+    return frame
+
+
+@contextmanager
+def table_writer(path: PathLike) -> Iterator[Callable[[pd.DataFrame], None]]:
+    """Yield `append(frame)`. The suffix picks the format, and the file appears only once it is complete."""
+    import pyarrow as pa
+    from pyarrow import csv, parquet
+
+    name = Path(path).name.lower()
+    if not name.endswith((".csv", ".csv.gz", ".parquet")):
+        raise InputError(f"Cannot write {path}: give it the ending .csv, .csv.gz or .parquet.")
+    is_parquet = name.endswith(".parquet")
+    with atomic_path(path) as scratch, ExitStack() as stack:
+        stream = stack.enter_context(
+            gzip.open(scratch, "wb", 3) if name.endswith(".gz") else scratch.open("wb")  # noqa: SIM115
+        )
+        writer = None
+
+        def append(frame: pd.DataFrame) -> None:
+            nonlocal writer
+            piece = pa.Table.from_pandas(
+                frame if is_parquet else as_spreadsheet_text(frame), preserve_index=False
+            )
+            if writer is None:
+                kind = parquet.ParquetWriter if is_parquet else csv.CSVWriter  # pyright: ignore[reportPrivateImportUsage]
+                writer = stack.enter_context(kind(stream, piece.schema))
+            writer.write_table(piece)
+
+        yield append
+
+
+def write_table(frame: pd.DataFrame, path: PathLike) -> None:
+    with table_writer(path) as append:
+        append(frame)
