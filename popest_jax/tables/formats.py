@@ -7,7 +7,7 @@ import io
 import re
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
@@ -64,6 +64,8 @@ def read_text(path: Path) -> tuple[pd.DataFrame, list[str], str]:
         header = layout.find_header(rows)
         width = max(len(row) for row in rows[header:])
         check_width(path.name, width)
+        # pandas turns categories into numbers when it can, and `012` must stay text: end on a row of words.
+        text += "\n" + separator.join(["end"] * width)
         stream = io.BytesIO(text.encode())
         del text
         # Categories keep a register of millions of rows small, and let each spelling be parsed once.
@@ -78,7 +80,7 @@ def read_text(path: Path) -> tuple[pd.DataFrame, list[str], str]:
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
-        )
+        ).iloc[:-1]
     except (csv.Error, pd.errors.ParserError) as error:
         raise InputError(
             f"{path.name} is not a regular table ({str(error).split('error: ')[-1].strip()}). "
@@ -139,17 +141,20 @@ def read_parquet(path: Path) -> pd.DataFrame:
 
 
 def read_stata(path: Path) -> pd.DataFrame:
-    return pd.read_stata(path)
+    # Value labels such as 1 "Registered" would hide the indicators that they describe.
+    frame = pd.read_stata(path)
+    codes = pd.read_stata(path, convert_categoricals=False)
+    for name in frame.select_dtypes("category").columns:
+        if codes[name].dropna().isin((0, 1)).all():
+            frame[name] = codes[name]
+    return frame
 
 
 def read_sas(path: Path) -> pd.DataFrame:
-    frame = pd.read_sas(path)
-    if path.suffix.lower() == ".xpt":
-        # pandas turns the zero of a transport file into 16^-65.
-        frame = frame.replace(16.0**-65, 0.0)
-    for name in frame.select_dtypes(object):
-        frame[name] = frame[name].astype("category").map(decode, na_action="ignore")
-    return frame
+    import pyreadstat
+
+    read = pyreadstat.read_xport if path.suffix.lower() == ".xpt" else pyreadstat.read_sas7bdat
+    return cast(pd.DataFrame, read(path, dates_as_pandas_datetime=True)[0])
 
 
 TYPED_READERS = {

@@ -10,6 +10,8 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
+from popest_jax.tables.dates import parse_dates
+
 SAMPLE_ROWS = 200
 
 # The comma comes late because it also serves as a decimal mark.
@@ -32,12 +34,13 @@ def find_separator(text: str) -> str:
         widths = Counter(len(row) for row in rows if len(row) > 1)
         if not widths:
             continue
-        width, score = widths.most_common(1)[0]
+        score = max(widths.values())
         first = next(row for row in rows if len(row) > 1)
         headless = first is not rows[0] and _NUMBER.fullmatch(first[0]) is not None
         if separator == " ":
             # Names, dates and times hold spaces too, so this is believed only when nothing else fits.
-            usable = best_score == 0 and score == len(rows) and not (width == 2 and ":" in rows[-1][1])
+            is_date = not np.isnat(parse_dates(pd.Index([" ".join(rows[-1])]), "dmy")[0])
+            usable = best_score == 0 and score == len(rows) and not is_date
         else:
             usable = not headless and 2 * widths.total() >= min(len(rows), 4) + 1 - (len(rows) < 3)
         if usable and score > best_score and 4 * widths.total() >= len(rows):

@@ -181,7 +181,7 @@ class Table:
         return next(iter(readings.values()))[text.codes]
 
     def _values(self, name: str) -> pd.Series:
-        return self.frame[self.column(name)]  # pyright: ignore[reportReturnType]
+        return self.frame[self.column(name)]
 
     def _numbers(self, name: str, whole: bool) -> Float[np.ndarray, " row"]:
         values = self._values(name)

@@ -1,0 +1,226 @@
+import contextlib
+import gzip
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyreadstat
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from popest_jax import InputError
+from popest_jax.tables import formats, read_table
+
+CLEAN = "region,date,share,seen,cases\nMünchen,2020-03-13,0.5,1,1200\nNA,2020-04-01,1.25,0,34\n"
+FRAME = pd.DataFrame(
+    {
+        "region": ["München", "NA"],
+        "date": pd.to_datetime(["2020-03-13", "2020-04-01"]),
+        "share": [0.5, 1.25],
+        "seen": [1, 0],
+        "cases": [1200, 34],
+    }
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="data.csv", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_table(tmp_path / name, **options)
+
+    return read
+
+
+def assert_is_the_clean_table(table):
+    assert list(table.text("region")) == ["München", "NA"]
+    assert table.dates("date").tolist() == FRAME["date"].tolist()
+    assert table.numbers("share").tolist() == [0.5, 1.25]
+    assert table.indicators("seen").tolist() == [True, False]
+    assert table.counts("cases").tolist() == [1200, 34]
+
+
+SAVED_AS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", " "),
+    "padded": CLEAN.replace(",", " , "),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows": CLEAN.encode("cp1252"),
+    "title": "Cases by region, 2020\n\n" + CLEAN,
+    "two-line title": '"Cases by region\nin 2020"\n' + CLEAN,
+    "padded title": "Cases,,,,\nExported:,2020-05-01,,,\n,,,,\n" + CLEAN,
+    "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "empty rows": CLEAN.replace("\n", "\n\n,,,,\n"),
+    "empty columns": CLEAN.replace("\n", ",,\n"),
+    "total": CLEAN + "Total,,,,1234\n\nSource: the ministry\n",
+    "headers": CLEAN.replace("region,date", " REGION ,Date"),
+    "row labels": FRAME.to_csv(),
+    "german": "Region;Date;Share;Seen;Cases\nMünchen;13.03.2020;0,5;x;1.200\nNA;01.04.2020;1,25;;34\n",
+    "american": 'region,date,share,seen,cases\nMünchen,3/13/20,.5,TRUE,"1,200"\nNA,4/1/20,1.25,FALSE,34\n',
+    "words": "region,date,share,seen,cases\nMünchen,13 March 2020,5e-1,Yes,1 200\nNA,1-Apr-20,1.25,no,34.0\n",
+}
+
+
+@pytest.mark.parametrize("content", SAVED_AS.values(), ids=SAVED_AS)
+def test_text_as_people_save_it(read, content):
+    assert_is_the_clean_table(read(content))
+
+
+def test_other_formats(read, tmp_path):
+    assert_is_the_clean_table(read_table(FRAME))
+    assert_is_the_clean_table(read_table(FRAME.set_index("date")))
+    assert_is_the_clean_table(read(gzip.compress(CLEAN.encode()), "data.csv.gz"))
+    FRAME.to_excel(tmp_path / "data.xlsx", index=False, startrow=2, startcol=1)
+    FRAME.to_parquet(tmp_path / "data.parquet")
+    FRAME.to_stata(tmp_path / "data.dta", write_index=False, version=118)
+    for suffix in ("xlsx", "parquet", "dta"):
+        assert_is_the_clean_table(read_table(tmp_path / f"data.{suffix}"))
+
+
+def test_sas(tmp_path):
+    frame = FRAME.assign(date=FRAME["date"].dt.date)
+    pyreadstat.write_xport(frame, tmp_path / "data.xpt", file_format_version=5)
+    assert_is_the_clean_table(read_table(tmp_path / "data.xpt"))
+
+
+def test_stata_labels(tmp_path):
+    labels = {"seen": {0: "Absent", 1: "Registered"}, "region": {1: "North", 2: "South"}}
+    pd.DataFrame({"seen": [1, 0], "region": [1, 2]}).to_stata(tmp_path / "data.dta", value_labels=labels)
+    table = read_table(tmp_path / "data.dta")
+    assert table.indicators("seen").tolist() == [True, False]
+    assert list(table.text("region")) == ["North", "South"]
+
+
+def test_workbooks(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    page = book.create_sheet("birds")
+    page.append(["ch", "weight"])
+    page.append([11, 1.234])
+    page["A2"].number_format = "0000"
+    book.save(tmp_path / "book.xlsx")
+    with pytest.raises(InputError, match="--sheet"):
+        read_table(tmp_path / "book.xlsx")
+    table = read_table(tmp_path / "book.xlsx", sheet="birds")
+    assert (list(table.text("ch")), table.numbers("weight").tolist()) == (["0011"], [1.234])
+
+
+def test_text_stays_text(read):
+    table = read("id,ch\n012,0011\n12,0100\n")
+    assert list(table.text("id")) == ["012", "12"] and list(table.text("ch")) == ["0011", "0100"]
+    long = read("id,ch\n" + "012,0011\n" * 600_000)
+    assert list(long.text("id").categories) == ["012"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["onset\n0.5\n1.25\n", "onset\n0,5\n1,25\n", "Measles\n\nonset\n0.5\n1.25\n", "onset\n\n.5\n1.25"],
+)
+def test_one_column(read, content):
+    assert read(content).numbers("onset").tolist() == [0.5, 1.25]
+
+
+def test_one_column_of_dates_in_words(read):
+    table = read("date of onset\n21 Nov 1861\n23 Nov 1861\n")
+    assert table.dates("date_of_onset").astype("datetime64[D]").astype(str).tolist() == [
+        "1861-11-21",
+        "1861-11-23",
+    ]
+
+
+def test_a_sparse_first_row_is_not_a_title(read):
+    table = read("A;B;C\nx;;\n;x;\nx;x;x\n")
+    assert table.indicators("A").tolist() == [True, False, True]
+
+
+def test_ambiguous_dates_need_the_option(read):
+    content = "date,cases\n03/04/2020,1\n04/04/2020,2\n"
+    with pytest.raises(InputError, match=r"row 2.*--date-order to dmy or mdy"):
+        read(content).dates("date")
+    assert read(content, date_order="mdy").dates("date")[0] == np.datetime64("2020-03-04")
+    assert read(content + "13/04/2020,3\n").dates("date")[0] == np.datetime64("2020-04-03")
+
+
+def test_ambiguous_numbers_need_the_option(read):
+    content = "day;cases\n1;1.000\n2;2.000\n"
+    with pytest.raises(InputError, match="--decimal"):
+        read(content).counts("cases")
+    assert read(content, decimal=",").counts("cases").tolist() == [1000, 2000]
+    assert read("day;cases\n1;1.234\n2;56\n").counts("cases").tolist() == [1234, 56]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "empty"),
+        ("a,n\n", "no rows"),
+        ("a,a,n\n1,0,2\n", "more than one column named 'a'"),
+        ("a,m\n1,2\n", "Unknown column 'n'"),
+        ("a,n\n1,2\n\n0,two\n", r"not a number in row 4 \('two'\)"),
+        ("a,n\n1,2.5\n", "not a whole number"),
+        ("a,n\n1,-2\n", "negative"),
+        ("a,n\n1,2\n0,3\n,4\n", "neither yes nor no in row 4"),
+        ("a,n\n1,2\n1,2\n0,1,200\n1,3\n", "row 4"),
+        ("a,n\n" + "1,2\n" * 500 + "0,1,200\n", "502"),
+        ("a,n\n1,1,200\n1,2\n0,2\n", "row 2"),
+        ('a,n\n1,"2\n0,3\n', "quotation mark"),
+        (b"\0\1\2", "not text"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_refusals_name_the_cause(read, content, cause):
+    with pytest.raises(InputError, match=cause):
+        table = read(content)
+        table.counts("n"), table.indicators("a")
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.parquet", "a.dta", "a.sas7bdat", "a.csv.gz", "a.xls"])
+def test_damaged_files(read, name):
+    with pytest.raises(InputError, match=name):
+        read(CLEAN, name)
+
+
+def test_size_limit_holds_for_archives_too(read, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 1000)
+    for content, name in [(b"1,2\n" * 500, "a.csv"), (gzip.compress(b"1,2\n" * 500), "a.csv.gz")]:
+        with pytest.raises(InputError, match="limit"):
+            read(content, name)
+
+
+def test_groups_keep_their_order(read):
+    groups = read("site,sex,n\nb,f,1\nNA,m,2\nb,f,3\n").group_rows(["Site", "sex"])
+    assert {name: rows.tolist() for name, rows in groups.items()} == {"b/f": [0, 2], "NA/m": [1]}
+    assert list(groups) == ["b/f", "NA/m"]
+
+
+PIECES = st.sampled_from(
+    [*',;\t"\n\n\r -/.:#', "a", "n", "1", "0", "1,234", "1e999", "2020-01-02", "Total", "é"]
+)
+
+
+@given(st.one_of(st.binary(max_size=60), st.lists(PIECES, max_size=40).map("".join).map(str.encode)))
+def test_any_file_gives_a_table_or_our_error(tmp_path_factory, content):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_bytes(content)
+    with contextlib.suppress(InputError):
+        table = read_table(path)
+        for column in table.columns:
+            assert table.kind(column) in ("indicator", "number", "date", "text")
+            for parse in (table.text, table.counts, table.numbers, table.dates, table.indicators):
+                with contextlib.suppress(InputError):
+                    assert len(parse(column)) == len(table)
+
+
+@given(st.lists(st.integers(0, 10**9), min_size=1, max_size=8), st.sampled_from([",", ".", " ", "'"]))
+def test_grouped_counts_are_right_or_refused(tmp_path_factory, counts, mark):
+    path = tmp_path_factory.getbasetemp() / "counts.csv"
+    path.write_text("a;n\n" + "".join(f"1;{count:_}\n".replace("_", mark) for count in counts))
+    try:
+        assert read_table(path).counts("n").tolist() == counts
+    except InputError as error:
+        assert "--decimal" in str(error)
