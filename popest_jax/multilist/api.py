@@ -1,0 +1,145 @@
+"""The entry point: from a table and options to a result."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from popest_jax.errors import InputError
+from popest_jax.multilist.data import Observed, check_lists, read_overlaps
+from popest_jax.multilist.notes import empty_list_notes
+from popest_jax.multilist.options import read_options
+from popest_jax.multilist.plan import Plan
+from popest_jax.multilist.run import run_plans
+from popest_jax.multilist.specification import Specification, specify
+from popest_jax.options import LEVEL, SEED, check_choice, repeated
+from popest_jax.results import Result, provenance
+from popest_jax.runtime import in_float64
+from popest_jax.tables import Data, read_table
+
+Names = str | Sequence[str] | None
+
+
+@in_float64
+def fit(
+    data: Data,
+    *,
+    model: str | Sequence[str] = "ctmc",
+    absorbing: Names = None,
+    ordered: Any = None,
+    terms: Any = None,
+    term: Any = None,
+    exposure: str = "fixed",
+    window: Any = None,
+    heterogeneity: str | None = None,
+    classes: int = 1,
+    select: str | None = None,
+    criterion: str | None = None,
+    max_order: int | None = None,
+    directed: bool = False,
+    interval: str | None = None,
+    replicates: int | None = None,
+    diagnostics: bool | None = None,
+    method: str = "mle",
+    chains: int | None = None,
+    draws: int | None = None,
+    by: Names = None,
+    seed: int = SEED,
+    level: float = LEVEL,
+    lists: Names = None,
+    count: str | None = None,
+    id: str | None = None,
+    history: str | None = None,
+    sheet: str | None = None,
+    decimal: str | None = None,
+) -> Result:
+    """Estimate the size N of a population from the overlaps of its lists.
+
+    Args:
+        data: a DataFrame or a path, with a column of 1 and 0 for each list, and one row per person or,
+            with a column of counts, per pattern.
+        model: "ctmc" (the chain) or "loglinear". With both, the first is reported and the rest compared.
+        absorbing: lists after which no other is joined, or "auto" to let the data choose one or none.
+        ordered: "A,B" means that nobody joins B without being on A.
+        terms: "A:B", "A:B:C" or "A->B", always kept in the model. `term` means the same.
+        exposure: the chain's time at risk: "fixed", "uniform" or "exponential".
+        window: "A=0,0.5" or {"A": (0, 0.5)} opens a list for part of the period only.
+        heterogeneity: "darroch" or "chao", for the log-linear model.
+        classes: latent classes, which differ by one factor in all their rates or odds.
+        select: "none", "forward", "backward", "both", "accelerated", "threshold" or "all". The default is
+            "accelerated", or "none" when terms, heterogeneity or classes are given.
+        criterion: "aic" (the default) or "bic".
+        max_order: the most lists in a term that a search adds; 2 by default.
+        directed: let the search add directed terms.
+        interval: "bootstrap" (the default after a search), "profile" (the default otherwise) or "none".
+        replicates: of the bootstrap; 1,000 by default.
+        diagnostics: run the checks that need further fits. By default they run unless they would be slow.
+        method: "mle", or "nuts" to sample one given model with `chains` and `draws`.
+        by: columns whose groups are fitted apart, and then totalled.
+        lists: the lists' columns. With `count`, `id` and `history`, needed only when they cannot be told.
+
+    Raises:
+        InputError: the data or an option is wrong.
+        EstimationError: the data support no estimate.
+    """
+    given = {name: value for name, value in locals().items() if name != "data" and value is not None}
+    table = read_table(data, sheet=sheet, decimal=decimal)
+    by = repeated(by)
+    observed = read_overlaps(table, lists=repeated(lists), count=count, id=id, history=history, by=by)
+    absorbing, auto = _absorbing(absorbing, observed.lists)
+    structure = {"absorbing": absorbing, "ordered": ordered, "exposure": exposure, "window": window}
+    variation = {"heterogeneity": heterogeneity, "classes": classes}
+    models = _models(model, observed.lists, [*repeated(terms), *repeated(term)], structure | variation)
+    if len(models) > 1 and str(method).lower() == "nuts":
+        raise InputError("--method nuts samples one model. Give --model once.")
+    observed, models = _without_empty_lists(observed, models)
+    choice = {"select": select, "criterion": criterion, "max_order": max_order}
+    spread = {"interval": interval, "replicates": replicates, "level": level, "diagnostics": diagnostics}
+    sampling = {"method": method, "chains": chains, "draws": draws, "seed": seed}
+    # Beside a chain, a log-linear model goes without what needs time.
+    richest = next((each for each in models if each.is_chain), models[0])
+    richest = dataclasses.replace(richest, heterogeneity=heterogeneity and heterogeneity.lower())
+    options = read_options(richest, auto=auto, directed=directed, **choice, **spread, **sampling)  # pyright: ignore
+    undirected = dataclasses.replace(options, scope=options.scope._replace(directed=False))
+    plans = [Plan.of(each, options if each.is_chain else undirected, observed) for each in models]
+    return run_plans(plans, observed, bool(by), provenance(table, given))
+
+
+def _absorbing(names: Names, lists: Sequence[str]) -> tuple[tuple[str, ...], bool]:
+    """The lists that are declared absorbing, and whether the data are to choose one instead."""
+    names = repeated(names)
+    if not any(str(name).strip().lower() == "auto" and name not in lists for name in names):
+        return names, False
+    if len(names) > 1:
+        raise InputError("--absorbing auto chooses one list or none. Give it alone, or name the lists.")
+    return (), True
+
+
+def _models(
+    kinds: Any, lists: Sequence[str], terms: list[Any], options: dict[str, Any]
+) -> list[Specification]:
+    """The model to report, and then any to compare it with, each with the options that it can take."""
+    kinds = list(
+        dict.fromkeys(check_choice("--model", kind, ("ctmc", "loglinear")) for kind in repeated(kinds))
+    )
+    if len(kinds) < 2:
+        return [specify(kinds[0] if kinds else "ctmc", lists, terms=terms, **options)]
+    chain = specify("ctmc", lists, terms=terms, **options | {"heterogeneity": None})
+    timeless = options | {"exposure": "fixed", "window": None}
+    forced = specify("loglinear", lists, terms=[term.lists for term in chain.terms], **timeless)
+    loglinear = [forced, dataclasses.replace(forced, absorbing=())] if forced.absorbing else [forced]
+    return [chain, *loglinear] if kinds[0] == "ctmc" else [*loglinear, chain]
+
+
+def _without_empty_lists(
+    observed: Observed, models: list[Specification]
+) -> tuple[Observed, list[Specification]]:
+    empty = observed.whole.empty_lists(observed.lists)
+    models = [model.without(empty) for model in models]
+    check_lists(observed.whole, models[0])
+    if not empty:
+        return observed, models
+    used = models[0].used
+    positions = [observed.lists.index(name) for name in used]
+    groups = {name: part.over(positions) for name, part in observed.groups.items()}
+    notes = (*observed.notes, *empty_list_notes(models[0]))
+    return Observed(used, groups, notes), [model.compact() for model in models]

@@ -1,0 +1,187 @@
+"""From a table to the number of people with each pattern of lists."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from popest_jax.errors import EstimationError, InputError, first_few
+from popest_jax.multilist.lattice import Patterns, keep_lists, members, pattern_names
+from popest_jax.multilist.layout import Layout, find_layout
+from popest_jax.multilist.specification import Specification, check_list_count
+from popest_jax.tables import Table
+
+Values = Float[np.ndarray, " cell"]
+
+MAX_RANGE = 500
+MAX_PEOPLE = 1e12
+
+_BELOW = "^(?P<sign><=?|\u2264) *(?P<bound>[0-9]{1,9})$"
+_BETWEEN = "^(?P<low>[0-9]{1,9}) *(?:-|\u2013|to) *(?P<high>[0-9]{1,9})$"
+
+
+class Overlaps(NamedTuple):
+    """The count of each pattern lies from `low` to `low + span`. Bit j of a pattern stands for list j."""
+
+    patterns: Patterns
+    low: Values
+    span: Values
+
+    @classmethod
+    def summed(cls, patterns: Patterns, low: Values, span: Values) -> "Overlaps":
+        """Add up repeated patterns, and leave out the empty one and those with nobody."""
+        keep = (patterns != 0) & (low + span > 0)
+        distinct, which = np.unique(patterns[keep], return_inverse=True)
+        return cls(distinct, *(np.bincount(which, part[keep], len(distinct)) for part in (low, span)))
+
+    def over(self, positions: Sequence[int]) -> "Overlaps":
+        return Overlaps.summed(keep_lists(self.patterns, positions), self.low, self.span)
+
+    def empty_lists(self, lists: Sequence[str]) -> list[str]:
+        is_used = members(self.patterns, len(lists)).any(axis=0)
+        return [name for name, used in zip(lists, is_used, strict=True) if not used]
+
+
+class Observed(NamedTuple):
+    lists: tuple[str, ...]
+    groups: dict[str, Overlaps]
+    notes: tuple[str, ...]
+
+    @property
+    def whole(self) -> Overlaps:
+        return Overlaps.summed(*(np.concatenate(part) for part in zip(*self.groups.values(), strict=True)))
+
+
+def read_overlaps(
+    table: Table,
+    *,
+    lists: Sequence[str] = (),
+    count: str | None = None,
+    id: str | None = None,
+    history: str | None = None,
+    by: Sequence[str] = (),
+) -> Observed:
+    """Read one row per person or per pattern. Without `by` there is one group, named ""."""
+    by = [table.column(name) for name in by]
+    layout = find_layout(table, lists, count, id, history, by)
+    names, patterns = _patterns(table, layout)
+    low, span = _counts(table, layout, patterns)
+    groups = table.group_rows(by) if by else {"": np.arange(len(table))}
+    if layout.id is not None and layout.count is None:
+        _check_ids(table, layout.id, by)
+    overlaps = {name: Overlaps.summed(patterns[rows], low[rows], span[rows]) for name, rows in groups.items()}
+    notes = [*table.notes, *layout.notes]
+    if layout.history is not None:
+        notes.append(f"The digits of {layout.history!r} are the lists {names[0]} to {names[-1]}, in order.")
+    if (patterns == 0).any():
+        notes.append("The row of people on no list has no count, and was ignored: that is what is estimated.")
+    if any(np.count_nonzero(part.span) for part in overlaps.values()):
+        notes.append("A suppressed cell enters the likelihood as the probability of its whole range.")
+    if any(_merges(patterns[rows], span[rows]) for rows in groups.values()):
+        notes.append("Where a suppressed count was added to another, only the range of their sum is used.")
+    if (widest := max(part.span.max(initial=0) for part in overlaps.values())) > MAX_RANGE:
+        raise InputError(
+            f"{table.name}: a suppressed count ranges over {widest:,.0f} values, and the limit is "
+            f"{MAX_RANGE}. Narrow the range, or fit the strata apart with --by."
+        )
+    if low.sum() > MAX_PEOPLE:
+        raise InputError(f"{table.name} counts more than {MAX_PEOPLE:,.0f} people. Check the counts.")
+    return Observed(names, overlaps, tuple(notes))
+
+
+def _merges(patterns: Patterns, span: Values) -> bool:
+    return np.count_nonzero(span) > len(np.unique(patterns[span > 0]))
+
+
+def _patterns(table: Table, layout: Layout) -> tuple[tuple[str, ...], Patterns]:
+    if layout.history is None:
+        check_list_count(len(layout.lists), table.name)
+        bits = (table.indicators(name).astype(int) << bit for bit, name in enumerate(layout.lists))
+        return layout.lists, sum(bits, np.zeros(len(table), int))
+    text = table.text(layout.history)
+    length = int(text.categories.str.len().max())
+    if (wrong := ~np.asarray(text.categories.str.fullmatch(f"[01]{{{min(length, 999)}}}"))).any():
+        remedy = "Write one digit for each list, and keep the column as text so that leading zeros stay."
+        raise table.fault(layout.history, wrong[text.codes], f"is not {length} digits of 0 or 1", remedy)
+    check_list_count(length, table.name)
+    patterns = np.array([int(history[::-1], 2) for history in text.categories])
+    return tuple(f"L{number + 1}" for number in range(length)), patterns[text.codes]
+
+
+def _counts(table: Table, layout: Layout, patterns: Patterns) -> tuple[Values, Values]:
+    unseen = patterns == 0
+    if layout.count is None:
+        if unseen.any():
+            rows = first_few(table.frame.index[unseen], np.count_nonzero(unseen))
+            raise InputError(
+                f"{table.name}: the person in row {rows} is on no list. Such people are what is estimated: "
+                "remove the rows, or correct them."
+            )
+        return np.ones(len(table)), np.zeros(len(table))
+    low, high = _ranges(table, layout.count)
+    exact = np.isnan(low)
+    low[exact] = high[exact] = table.take(exact).counts(layout.count) if exact.any() else 0
+    if (blank := np.isnan(low) & ~unseen).any():
+        remedy = "Write the count, 0 for nobody, or a range such as <5 for a suppressed cell."
+        raise table.fault(layout.count, blank, "is empty", remedy)
+    if (counted := unseen & (high > 0)).any():
+        remedy = "People on no list are what is estimated: remove the row, or leave its count empty."
+        raise table.fault(layout.count, counted, "counts people who are on no list", remedy)
+    return np.nan_to_num(low), np.nan_to_num(high - low)
+
+
+def _ranges(table: Table, name: str) -> tuple[Values, Values]:
+    """The ends of counts written as `<5`, `<=4` or `1-4`, and NaN elsewhere."""
+    text = table.text(name)
+    spellings = pd.Series(text.categories)
+    below = spellings.str.extract(_BELOW)
+    between = spellings.str.extract(_BETWEEN).to_numpy(float, na_value=np.nan)
+    bound = below["bound"].to_numpy(float, na_value=np.nan) - (below["sign"] == "<").to_numpy()
+    low = np.where(np.isnan(bound), between[:, 0], 0)[text.codes]
+    high = np.where(np.isnan(bound), between[:, 1], bound)[text.codes]
+    if (high < low).any():
+        raise table.fault(name, high < low, "is a range that holds no count", "Write it as <5 or 1-4.")
+    return low, high
+
+
+def _check_ids(table: Table, name: str, by: Sequence[str]) -> None:
+    ids = table.text(name)
+    keys = pd.DataFrame({position: table.text(column).codes for position, column in enumerate([name, *by])})
+    if (again := keys.duplicated().to_numpy() & np.asarray(ids != "")).any():
+        remedy = "Give each person one row, with a 1 for every list that they are on."
+        raise table.fault(name, again, "repeats an earlier person", remedy)
+
+
+def check_lists(overlaps: Overlaps, model: Specification) -> None:
+    """Refuse lists from which no model could estimate anything."""
+    if len(model.used) < 2:
+        found = f"Only {model.used[0]!r} has anyone on it" if model.used else "Nobody is on any list"
+        raise EstimationError(f"{found}. An estimate needs at least two lists that overlap.")
+    on = dict(zip(model.lists, members(overlaps.patterns, len(model.lists)).T, strict=True))
+    for first, second in combinations(model.used, 2):
+        if (on[first] == on[second]).all():
+            raise InputError(
+                f"The lists {first!r} and {second!r} hold exactly the same people, so they are one list "
+                "twice. Remove one, or choose the lists with --list."
+            )
+
+
+def contradiction(overlaps: Overlaps, model: Specification, possible: Patterns) -> str | None:
+    """Why the model rules out a pattern that people have, if it does."""
+    seen = overlaps.patterns[overlaps.low > 0]
+
+    def blame(wrong: Bool[np.ndarray, " pattern"], problem: str, option: str) -> str | None:
+        shown = first_few(map(repr, pattern_names(seen[wrong][:5], model.lists)), np.count_nonzero(wrong))
+        return f"People have the pattern {shown}, {problem}. Correct the data or {option}." if shown else None
+
+    twice = np.bitwise_count(seen & model.bits(model.absorbing)) > 1
+    reasons = [blame(twice, "with two absorbing lists, yet nobody joins a list after one", "--absorbing")]
+    for earlier, later in model.ordered:
+        early = seen & model.bits([earlier, later]) == model.bits([later])
+        reasons.append(blame(early, f"yet nobody joins {later!r} without being on {earlier!r}", "--ordered"))
+    problem = "which the windows, with the absorbing and ordered lists, make impossible"
+    reasons.append(blame(~np.isin(seen, possible), problem, "--window"))
+    return next(filter(None, reasons), None)

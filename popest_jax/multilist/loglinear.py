@@ -1,0 +1,103 @@
+"""The log-linear model's expected counts and information, without a design matrix.
+
+The information between two terms is the sum of the weights over the cells that hold both, so one transform
+of the table gives it for every pair of terms at once.
+"""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from popest_jax.inference.directions import Vector
+from popest_jax.inference.maximize import Evaluation
+from popest_jax.multilist.columns import NO_SET, Columns, class_effects
+from popest_jax.multilist.lattice import Patterns, contains, members, prerequisites
+from popest_jax.multilist.poisson import Cells, Counts, cell_fit
+from popest_jax.multilist.specification import Specification
+
+_LISTS_PER_PRODUCT = 6
+
+
+def heterogeneity_columns(name: str | None, n_lists: int) -> Float[np.ndarray, "size column"]:
+    """The columns that heterogeneity adds, by the number of lists that a cell holds."""
+    sizes = np.arange(n_lists + 1.0)[:, None]
+    if name == "darroch":
+        return sizes**2 / 2
+    return np.maximum(sizes - np.arange(2, n_lists if name == "chao" else 2), 0)
+
+
+class LogLinearKernel(eqx.Module):
+    """A log-linear model without names or terms. Cell i has the pattern i."""
+
+    possible: Bool[ArrayLike, " cell"]
+    n_lists: int = eqx.field(static=True)
+    heterogeneity: str | None = eqx.field(static=True)
+    classes: int = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, model: Specification) -> "LogLinearKernel":
+        patterns = np.arange(1 << len(model.lists))
+        possible = patterns & model.bits(model.unused) == 0
+        if model.ordered:
+            possible &= (contains(patterns, prerequisites(model)) | ~members(patterns, len(model.lists))).all(
+                1
+            )
+        return cls(possible, len(model.lists), model.heterogeneity, model.classes)
+
+    @property
+    def patterns(self) -> Patterns:
+        return np.arange(1 << self.n_lists)
+
+    def log_means(self, params: Vector, columns: Columns) -> Cells:
+        """The log of each cell's expected count. Meaningless where a cell is not `possible`."""
+        # A cell holds a term when its upper and its lower half of the lists both do.
+        sets, half = jnp.asarray(columns.sets), self.n_lists // 2
+        upper = (sets >> half) & ~jnp.arange(1 << (self.n_lists - half))[:, None] == 0
+        lower = sets % (1 << half) & ~jnp.arange(1 << half)[:, None] == 0
+        log_means = ((upper * params) @ lower.T.astype(params.dtype)).ravel()
+        return log_means + self._by_size(params)[self._sizes] if self._extra else log_means
+
+    def evaluate(
+        self, params: Vector, columns: Columns, counts: Counts, scored: Bool[Array, " cell"]
+    ) -> Evaluation:
+        cells = cell_fit(self.log_means(params, columns), counts, scored)
+        is_term = jnp.asarray(columns.sets) != NO_SET
+        sets = jnp.where(is_term, columns.sets, 0)
+        sums = self._over_supersets(jnp.stack([cells.slope, cells.curvature]))
+        gradient = sums[0, sets] * is_term
+        information = sums[1, sets[:, None] | sets] * (is_term[:, None] & is_term)
+        if self._extra:
+            place = slice(1, 1 + self._extra)
+            slopes = jax.jacfwd(self._by_size)(params).T[place][:, self._sizes]
+            weighted = slopes * cells.curvature
+            rows = (self._over_supersets(weighted)[:, sets] * is_term).at[:, place].set(weighted @ slopes.T)
+            gradient = gradient.at[place].set(slopes @ cells.slope)
+            information = information.at[place].set(rows).at[:, place].set(rows.T)
+        return Evaluation(cells.value, gradient, information, cells)
+
+    @property
+    def _extra(self) -> int:
+        return heterogeneity_columns(self.heterogeneity, self.n_lists).shape[1] + 2 * (self.classes - 1)
+
+    @property
+    def _sizes(self) -> Array:
+        return jax.lax.population_count(jnp.arange(1 << self.n_lists, dtype=jnp.int32))
+
+    def _by_size(self, params: Vector) -> Float[Array, " size"]:
+        """What heterogeneity adds to the log mean of a cell with each number of lists."""
+        if self.classes == 1:
+            return heterogeneity_columns(self.heterogeneity, self.n_lists) @ params[1 : 1 + self._extra]
+        factors, log_shares = class_effects(params, self.classes)
+        return jax.nn.logsumexp(log_shares + factors * np.arange(self.n_lists + 1.0)[:, None], axis=1)
+
+    def _over_supersets(self, rows: Float[Array, "row cell"]) -> Float[Array, "row cell"]:
+        """For each pattern, the sum over the cells that hold it, a few lists at a time."""
+        groups = np.array_split(np.arange(self.n_lists), -(-self.n_lists // _LISTS_PER_PRODUCT))
+        count = len(rows)
+        for group in groups:
+            subsets = np.arange(1 << len(group))
+            summed = rows.reshape(count, -1, len(subsets)) @ contains(subsets, subsets).astype(rows.dtype)
+            rows = summed.swapaxes(1, 2)  # The next group of lists comes last; in the end all are back.
+        return rows.reshape(count, -1)

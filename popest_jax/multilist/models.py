@@ -1,0 +1,120 @@
+"""The two models as Equinox modules, for use under your own `jit`, `grad`, `vmap` or NumPyro model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
+from jaxtyping import Array, ArrayLike, Float
+
+from popest_jax.errors import InputError
+from popest_jax.multilist.columns import Columns
+from popest_jax.multilist.data import contradiction, read_overlaps
+from popest_jax.multilist.lattice import Patterns
+from popest_jax.multilist.poisson import Cells, Counts, cell_fit
+from popest_jax.multilist.problem import Kernel, Problem, Tally, build_problem
+from popest_jax.multilist.specification import Specification, specify
+from popest_jax.runtime import padded_size, require_float64
+from popest_jax.tables import Data, read_table
+
+Params = Float[ArrayLike, " parameter"]
+
+
+class Model(eqx.Module):
+    """`params` is one vector on the log scale, in the order of `parameter_names`."""
+
+    kernel: Kernel
+    columns: Columns
+    specification: Specification = eqx.field(static=True)
+    parameter_names: tuple[str, ...] = eqx.field(static=True)
+
+    def __init__(self, problem: Problem) -> None:
+        self.kernel, self.columns = problem.kernel, problem.columns
+        self.specification, self.parameter_names = problem.model, problem.names
+
+    @property
+    def patterns(self) -> Patterns:
+        """Each cell's lists: bit j stands for list j. The first cell is that of the unseen."""
+        return self.kernel.patterns
+
+    def prepare(self, data: Data, **columns: Any) -> Counts:
+        """Read a table into the `data` of `log_likelihood`. `count`, `id` and `history` name columns."""
+        model, problem = self.specification, build_problem(self.specification)
+        table = read_table(data)
+        named = () if columns.get("history") else [table.column(name) for name in model.lists]
+        observed = read_overlaps(table, lists=named, **columns)
+        if len(observed.lists) != len(model.lists):
+            raise InputError(
+                f"The model has {len(model.lists)} lists, and {table.name} {len(observed.lists)}."
+            )
+        overlaps = observed.whole.over([observed.lists.index(name) for name in named or observed.lists])
+        if reason := contradiction(overlaps, model, problem.patterns[problem.possible]):
+            raise InputError(reason)
+        tally = problem.tally(overlaps)
+        widest = int(tally.span.max())
+        return Counts(tally.low, tally.span, widest and padded_size(widest))
+
+    def initial_params(self, data: Counts) -> Float[np.ndarray, " parameter"]:
+        """A rough fit of independent lists. Call it outside `jit`."""
+        params = build_problem(self.specification).start(Tally(np.asarray(data.low), np.asarray(data.span)))
+        classes = self.specification.classes
+        params[1:classes] = np.arange(1, classes)  # Equal classes would be a saddle point.
+        return params
+
+    def expected_counts(self, params: Params) -> Cells:
+        """The mean of each cell in `patterns`. Their sum is the expected N."""
+        return jnp.where(self.kernel.possible, jnp.exp(self._log_means(params)), 0.0)
+
+    def log_likelihood(self, params: Params, data: Counts) -> Float[Array, ""]:
+        """The Poisson log-likelihood of the cells that can be seen, with its constant. Needs float64."""
+        scored = self.kernel.possible & (self.patterns != 0)
+        constant = jnp.sum(jnp.where(scored, gammaln(jnp.asarray(data.low) + 1.0), 0.0))
+        return cell_fit(self._log_means(params), data, scored).value - constant
+
+    def _log_means(self, params: Params) -> Cells:
+        require_float64("A multi-list likelihood")
+        params = jnp.asarray(params, float)
+        if params.shape != (len(self.parameter_names),):
+            raise InputError(
+                f"params has the shape {params.shape}; give one value each for {self.parameter_names}."
+            )
+        return self.kernel.log_means(params, self.columns)
+
+
+class Chain(Model):
+    """People join lists one at a time. The options mean what they do in `fit`."""
+
+    def __init__(
+        self,
+        lists: Sequence[str],
+        *,
+        terms: Any = (),
+        absorbing: Any = (),
+        ordered: Any = (),
+        window: Any = (),
+        exposure: str = "fixed",
+        classes: int = 1,
+    ) -> None:
+        structure = {"absorbing": absorbing, "ordered": ordered, "window": window, "exposure": exposure}
+        super().__init__(build_problem(specify("ctmc", lists, terms=terms, classes=classes, **structure)))
+
+
+class LogLinear(Model):
+    """The log of each cell's mean is a sum of terms. The options mean what they do in `fit`."""
+
+    def __init__(
+        self,
+        lists: Sequence[str],
+        *,
+        terms: Any = (),
+        absorbing: Any = (),
+        ordered: Any = (),
+        heterogeneity: str | None = None,
+        classes: int = 1,
+    ) -> None:
+        structure = {"absorbing": absorbing, "ordered": ordered, "heterogeneity": heterogeneity}
+        super().__init__(
+            build_problem(specify("loglinear", lists, terms=terms, classes=classes, **structure))
+        )

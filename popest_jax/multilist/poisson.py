@@ -1,0 +1,44 @@
+"""The Poisson likelihood of cells whose counts are known exactly, or only as a range."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+Cells = Float[Array, " cell"]
+
+
+class Counts(eqx.Module):
+    """Each cell's count lies from `low` to `low + span`. No span passes `widest`."""
+
+    low: Float[ArrayLike, " cell"]
+    span: Float[ArrayLike, " cell"]
+    widest: int = eqx.field(static=True, default=0)
+
+
+class CellFit(NamedTuple):
+    """The log-likelihood without `-log low!`, with its slope and curvature in each cell's log mean."""
+
+    value: Float[Array, ""]
+    slope: Cells
+    curvature: Cells
+    means: Cells
+
+
+def cell_fit(log_means: Cells, counts: Counts, scored: Bool[ArrayLike, " cell"]) -> CellFit:
+    """The likelihood of the `scored` cells."""
+    low, means = jnp.asarray(counts.low), jnp.exp(log_means)
+    values, slope, curvature = low * log_means - means, low - means, means
+    if counts.widest:
+        above = jnp.arange(counts.widest + 1.0)[:, None]
+        # The log of each count's probability over that of the lowest count in the range.
+        ratios = above * log_means - jnp.cumsum(jnp.log(jnp.where(above > 0, low + above, 1.0)), axis=0)
+        ratios = jnp.where(above <= counts.span, ratios, -jnp.inf)
+        shares = jax.nn.softmax(ratios, axis=0)
+        excess = jnp.sum(shares * above, axis=0)
+        values, slope = values + jax.nn.logsumexp(ratios, axis=0), slope + excess
+        curvature = jnp.maximum(means - jnp.sum(shares * (above - excess) ** 2, axis=0), 0.0)
+    values, slope, curvature = (jnp.where(scored, part, 0.0) for part in (values, slope, curvature))
+    return CellFit(values.sum(), slope, curvature, means)

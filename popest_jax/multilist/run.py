@@ -1,0 +1,119 @@
+"""Runs the analyses of all groups side by side, and gathers their results."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from popest_jax.errors import EstimationError, PopestError
+from popest_jax.inference.tasks import Task, run, together
+from popest_jax.multilist.analysis import Analysis, Effort, analyse
+from popest_jax.multilist.data import Observed, Overlaps
+from popest_jax.multilist.engine import serve
+from popest_jax.multilist.intervals import tables_in_hand
+from popest_jax.multilist.plan import Plan
+from popest_jax.multilist.result import grouped_result, single_result
+from popest_jax.progress import announce, progress
+from popest_jax.results import Result
+from popest_jax.runtime import core_count, thread_map
+
+Outcome = tuple[list[Analysis], list[str]] | PopestError
+
+# In seconds of one core.
+_QUICK_DIAGNOSTICS = 30
+_LONG_WAIT = 60
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{10 * math.ceil(seconds / 10)} seconds"
+
+
+def _weigh(plans: Sequence[Plan], n_groups: int) -> tuple[bool, list[str]]:
+    """Announce a long wait, and decide whether the diagnostics are run."""
+    options, efforts = plans[0].options, [Effort.of(plan) for plan in plans]
+    checking = n_groups * efforts[0].diagnostics
+    wanted = checking < _QUICK_DIAGNOSTICS if options.diagnostics is None else options.diagnostics
+    seconds = (n_groups * sum(effort.estimate for effort in efforts) + wanted * checking) / core_count()
+    if seconds > _LONG_WAIT:
+        is_bootstrap = options.interval == "bootstrap"
+        quicker = "--interval profile, fewer --replicates" if is_bootstrap else "--select none"
+        announce(
+            f"Expected time: roughly {_duration(seconds)}. For a quicker answer use {quicker} or fewer lists."
+        )
+    if wanted or options.diagnostics is False:
+        return wanted, []
+    return False, [
+        "The goodness-of-fit test and the fits without each list would be slow here, and were not run. "
+        "Ask for them with --diagnostics."
+    ]
+
+
+def _group_task(
+    plans: Sequence[Plan], overlaps: Overlaps, with_diagnostics: bool, advance: Callable[[int], None]
+) -> Task[Outcome]:
+    """The first plan's analysis, then those to set beside it. A failure is returned, so the others go on."""
+    try:
+        analyses, notes = [(yield from analyse(plans[0], overlaps, with_diagnostics, advance))], []
+    except PopestError as error:
+        return error
+    for plan in plans[1:]:
+        try:
+            analyses.append((yield from analyse(plan, overlaps, False, advance)))
+        except EstimationError as error:
+            notes.append(f"Missing from the comparison: a {plan.model.kind} model. {error}")
+    advance(plans[0].options.interval != "bootstrap")
+    return analyses, notes
+
+
+def _analyse_groups(plans: Sequence[Plan], observed: Observed, with_diagnostics: bool) -> list[Outcome]:
+    options, n_groups = plans[0].options, len(observed.groups)
+    is_bootstrap = options.interval == "bootstrap"
+    total = n_groups * len(plans) * options.replicates if is_bootstrap else n_groups if n_groups > 1 else None
+    at_once = max(1, 2 * tables_in_hand(plans[0]) // (min(options.replicates, 512) if is_bootstrap else 8))
+    with progress("Bootstrap" if is_bootstrap else "Fitting", total) as advance:
+        tasks = (_group_task(plans, part, with_diagnostics, advance) for part in observed.groups.values())
+        return run(together(tasks, at_once), serve)
+
+
+def run_plans(
+    plans: Sequence[Plan], observed: Observed, is_grouped: bool, provenance: Mapping[str, Any]
+) -> Result:
+    options = plans[0].options
+    with_diagnostics, skipped = _weigh(plans, len(observed.groups))
+    shared_notes = [*observed.notes, *skipped]
+    outcomes = _analyse_groups(plans, observed, with_diagnostics)
+
+    def finish(outcome: Outcome, seed: int) -> Result:
+        if isinstance(outcome, PopestError):
+            raise outcome
+        (analysis, *compared), notes = outcome
+        posterior = None
+        if options.method == "nuts":
+            from popest_jax.multilist.posterior import sample
+
+            posterior = sample(analysis, seed, parallel=not is_grouped)
+        if is_grouped:
+            return single_result(analysis, compared, posterior, notes)
+        return single_result(analysis, compared, posterior, [*shared_notes, *notes], provenance)
+
+    if not is_grouped:
+        return finish(outcomes[0], options.seed)
+
+    def finish_group(pair: tuple[Outcome, int]) -> Result | PopestError:
+        try:
+            return finish(*pair)
+        except PopestError as error:
+            return error
+
+    # The groups' draws are added up, so each needs its own random numbers.
+    pairs = zip(
+        outcomes, np.random.SeedSequence(options.seed).generate_state(len(outcomes)).tolist(), strict=True
+    )
+    with progress("Sampling" if options.method == "nuts" else "Summarising", len(outcomes)) as advance:
+        finished = (thread_map if options.method == "nuts" else map)(finish_group, pairs)
+        groups = {name: (group, advance(1))[0] for name, group in zip(observed.groups, finished, strict=True)}
+    return grouped_result(groups, plans[0], shared_notes, provenance=provenance)
