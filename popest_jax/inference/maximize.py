@@ -81,6 +81,15 @@ def begin(start: Vector, like: Evaluation, settings: Settings) -> Search:
     return Search(start, blank, far, no, no, zero, start, jnp.zeros_like(start), zero, memory)
 
 
+def _direct(direction: Direction, *arguments: Any) -> tuple[Vector, Any]:
+    def update(gradient: Vector, memory: Any, params: Vector, information: Matrix | None, free: Mask) -> Any:
+        return direction.update(gradient, memory, params, information=information, free=free)
+
+    # A batched LAPACK call waits on XLA's own CPU threads, so programs run side by side could deadlock.
+    on_cpu = jax.default_backend() == "cpu"
+    return (jax.custom_batching.sequential_vmap(update) if on_cpu else update)(*arguments)
+
+
 def advance(search: Search, found: Evaluation, settings: Settings) -> Search:
     """Take in the evaluation at `search.trial`, and choose the next trial."""
     free = jnp.ones(search.trial.shape, bool) if settings.free is None else settings.free
@@ -88,10 +97,7 @@ def advance(search: Search, found: Evaluation, settings: Settings) -> Search:
     lower = -jnp.inf if settings.lower is None else settings.lower
     free &= (search.trial > lower) | (found.gradient > 0)
     gradient = jnp.where(free, found.gradient, 0.0)
-    step, memory = settings.direction.update(
-        gradient, search.memory, search.trial, information=found.information, free=free
-    )
-    step = jnp.asarray(step)
+    step, memory = _direct(settings.direction, gradient, search.memory, search.trial, found.information, free)
     decrement = jnp.vdot(gradient, step)
 
     moved = search.trial - search.params
