@@ -1,12 +1,15 @@
 """How JAX is run: precision, threads and the memory that a batch may take."""
 
 import functools
+import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import ParamSpec, TypeVar
 
 import jax
+from threadpoolctl import ThreadpoolController
 
 from popest_jax.errors import InputError
 
@@ -17,12 +20,23 @@ Output = TypeVar("Output")
 _CPU_BATCH_BYTES = 256 * 2**20
 
 
+@functools.cache
+def _blas() -> ThreadpoolController:
+    importlib.import_module("scipy.linalg")  # XLA calls SciPy's LAPACK, which must be loaded to be found.
+    return ThreadpoolController().select(user_api="blas")
+
+
+def single_blas_thread() -> AbstractContextManager[object]:
+    """The matrices here are small and the cores already busy, so BLAS threads would only wait on each other."""
+    return _blas().limit(limits=1)
+
+
 def in_float64(function: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
     """Run an entry point in float64 without touching the global setting. Results must leave as NumPy."""
 
     @functools.wraps(function)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), single_blas_thread():
             return function(*args, **kwargs)
 
     return wrapped

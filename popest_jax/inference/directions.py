@@ -65,20 +65,22 @@ def lbfgs(memory: int = 20) -> Direction:
     """L-BFGS. An information matrix, which must then be the same at every step, preconditions it."""
     inner = optax.scale_by_lbfgs(memory, scale_init_precond=True)
 
+    def plain(gradient: Vector, state: Any, position: Vector) -> tuple[Vector, Any]:
+        # A pair of steps with negative curvature would spoil the estimate of the Hessian: start afresh.
+        convex = jnp.vdot(position - state.params, -gradient - state.updates) > 0
+        state = optax.tree.where(convex, state, inner.init(position))
+        step, new_state = inner.update(-gradient, state, position)
+        return jnp.where(state.count == 0, gradient, -step), new_state  # pyright: ignore
+
     def update(
         gradient: Vector, state: Any, params: Vector, *, information: Matrix | None, free: Mask
     ) -> tuple[Vector, Any]:
         if information is None:
-            information = jnp.eye(len(params), dtype=params.dtype)
+            return plain(gradient, state, params)
         factor, scale = _cholesky(information, free)
         position = factor.T @ jnp.where(free, params / jnp.where(free, scale, 1.0), 0.0)
-        downhill = -solve_triangular(factor, scale * gradient, lower=True)
-        # A pair of steps with negative curvature would spoil the estimate of the Hessian: start afresh.
-        convex = jnp.vdot(position - state.params, downhill - state.updates) > 0
-        state = optax.tree.where(convex, state, inner.init(position))
-        step, new_state = inner.update(downhill, state, position)
-        step = jnp.where(state.count == 0, downhill, step)  # pyright: ignore
-        return -scale * solve_triangular(factor, step, lower=True, trans=1), new_state
+        step, state = plain(solve_triangular(factor, scale * gradient, lower=True), state, position)
+        return scale * solve_triangular(factor, step, lower=True, trans=1), state
 
     return Direction(inner.init, update)  # pyright: ignore[reportArgumentType]
 

@@ -81,13 +81,21 @@ def begin(start: Vector, like: Evaluation, settings: Settings) -> Search:
     return Search(start, blank, far, no, no, zero, start, jnp.zeros_like(start), zero, memory)
 
 
-def _direct(direction: Direction, *arguments: Any) -> tuple[Vector, Any]:
+def _direct(
+    direction: Direction,
+    gradient: Vector,
+    memory: Any,
+    params: Vector,
+    information: Matrix | None,
+    free: Mask,
+) -> tuple[Vector, Any]:
     def update(gradient: Vector, memory: Any, params: Vector, information: Matrix | None, free: Mask) -> Any:
         return direction.update(gradient, memory, params, information=information, free=free)
 
     # A batched LAPACK call waits on XLA's own CPU threads, so programs run side by side could deadlock.
-    on_cpu = jax.default_backend() == "cpu"
-    return (jax.custom_batching.sequential_vmap(update) if on_cpu else update)(*arguments)
+    in_turn = jax.default_backend() == "cpu" and information is not None
+    solve = jax.custom_batching.sequential_vmap(update) if in_turn else update
+    return solve(gradient, memory, params, information, free)
 
 
 def advance(search: Search, found: Evaluation, settings: Settings) -> Search:
