@@ -1,0 +1,268 @@
+"""The Bag of Little Bootstraps (Kleiner, Talwalkar, Sarkar and Jordan 2014), for any weighted log-likelihood.
+
+The ordinary bootstrap is its special case with one subset that holds everyone.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from popest_jax.inference.checkpoints import Arrays, Checkpoints
+from popest_jax.inference.directions import LBFGS, Matrix, Vector
+from popest_jax.inference.maximize import Settings, maximize, with_gradient
+from popest_jax.inference.partitioned import LogLikelihood, Sample, observed_information, side_by_side
+from popest_jax.inference.wald import normal_quantile, uncertainty
+from popest_jax.inference.workers import Workers
+from popest_jax.progress import progress
+
+_EXPONENT = 0.7
+# Resamples in one call. It fixes the compiled shape and the random streams, so no device may change it.
+_BLOCK = 50
+# A search stops when, on average, each parameter is within 0.02 standard errors. It then takes one more step.
+_TOLERANCE_PER_PARAMETER = 4e-4
+# A unit that would carry this share of a subset's information about a quantity is not left to chance.
+_INFLUENTIAL_SHARE = 0.1
+# How far a subset's standard error, or a limit's distance, may stray from what the curvature leads one to expect.
+_MOST_STRAY = 4.0
+_MOST_FAILED = 0.05
+
+
+class Subset(NamedTuple):
+    """Positions of units, and weights that add up to the size of the full data."""
+
+    units: Int[np.ndarray, " member"]
+    weights: Float[np.ndarray, " member"]
+
+
+class Little(NamedTuple):
+    """Resample estimates minus their subset's own (NaN if not converged), and that subset's covariance."""
+
+    deviations: Float[np.ndarray, "resample parameter"]
+    covariance: Float[np.ndarray, "parameter parameter"]
+
+
+class Spread(NamedTuple):
+    """Distances from the estimate to the limits, NaN where resampling gives none that can be trusted."""
+
+    lower: Float[np.ndarray, " quantity"]
+    upper: Float[np.ndarray, " quantity"]
+    standard_error: Float[np.ndarray, " quantity"]
+    sound: Bool[np.ndarray, "subset quantity"]
+
+
+def subset_size(total: int, subsets: int) -> int:
+    return int(min(total**_EXPONENT, total / subsets))
+
+
+def draw_subsets(
+    counts: Float[np.ndarray, " unit"],
+    subsets: int,
+    seed: int,
+    influence: Float[np.ndarray, " unit"] | None = None,
+) -> list[Subset]:
+    """Disjoint random subsets of the individuals, of whom each unit holds `counts`.
+
+    `influence` is the largest share that one individual of a unit has in the variance of any quantity. Units
+    with a large share, as in a rare category, join every subset under their own weight, so none lacks them.
+    """
+    total = int(counts.sum())
+    size = subset_size(total, subsets)
+    always = np.zeros(0, int)
+    if influence is not None:
+        always = np.flatnonzero(influence > _INFLUENTIAL_SHARE * size / total)
+        always = always[np.argsort(-influence[always], kind="stable")]
+        always = always[np.cumsum(counts[always]) <= size]
+    others = counts.astype(np.int64)
+    others[always] = 0
+    ends = np.cumsum(others)
+    size = min(size, ends[-1] // subsets)
+    drawn = np.random.default_rng([seed, 1]).choice(ends[-1], (subsets, size), replace=False)
+    found = []
+    for individuals in drawn:
+        units, times = np.unique(np.searchsorted(ends, individuals, side="right"), return_counts=True)
+        weights = np.concatenate([times * ends[-1] / size, counts[always]])
+        found.append(Subset(np.concatenate([units, always]), weights))
+    return found
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def fit_resamples(
+    log_likelihood: LogLikelihood,
+    together: int | None,
+    start: Vector,
+    basis: Matrix,
+    resamples: Sample,
+    tolerance: float,
+) -> Float[Array, "resample parameter"]:
+    """The optimum minus `start` under each row of weights, `together` at a time under `vmap`.
+
+    The search runs along the columns of `basis`, each about one standard error long, so that its first step
+    is Newton's. A row of zeros is skipped; it gives NaN, as does a search that fails.
+    """
+    settings = Settings(LBFGS, tolerance=tolerance, max_evaluations=150, max_step=30.0)
+
+    def fit(weights: Array) -> Vector:
+        def shifted(along: Vector) -> Array:
+            return log_likelihood(start + jnp.dot(basis, along, precision="highest"), resamples.data, weights)
+
+        search = maximize(with_gradient(shifted), jnp.zeros_like(start), settings, skip=~weights.any())
+        return jnp.where(search.converged, jnp.dot(basis, search.trial, precision="highest"), jnp.nan)
+
+    return jax.lax.map(fit, resamples.weights, batch_size=together)
+
+
+def _fit_block(
+    log_likelihood: LogLikelihood, sample: Sample, start: np.ndarray, basis: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    padded = np.zeros((_BLOCK, *np.shape(sample.weights)))
+    padded[: len(weights)] = weights.reshape(-1, *padded.shape[1:])
+    together, tolerance = side_by_side(sample.data, _BLOCK), _TOLERANCE_PER_PARAMETER * len(start)
+    found = fit_resamples(log_likelihood, together, start, basis, Sample(sample.data, padded), tolerance)
+    return np.asarray(found, float)[: len(weights)]
+
+
+def _resample(
+    log_likelihood: LogLikelihood,
+    start: np.ndarray,
+    basis: np.ndarray,
+    stream: list[int],
+    count: int,
+    sample: Sample,
+) -> np.ndarray:
+    weights = np.asarray(sample.weights, float).ravel()
+    held = np.flatnonzero(weights)  # Padding must not move the random stream.
+    drawn = np.zeros((count, len(weights)))
+    shares = weights[held] / weights.sum()
+    drawn[:, held] = np.random.default_rng(stream).multinomial(round(weights.sum()), shares, count)
+    return _fit_block(log_likelihood, sample, start, basis, drawn)
+
+
+def _block_sizes(replicates: int) -> list[int]:
+    return [min(_BLOCK, replicates - first) for first in range(0, replicates, _BLOCK)]
+
+
+def _basis(information: np.ndarray) -> np.ndarray:
+    """Columns one standard error long. Those of directions that the data leave open are zero."""
+    values, vectors = np.linalg.eigh(uncertainty(information).covariance)
+    return vectors * np.sqrt(np.where(values > 1e-14 * values.max(), values, 0.0))
+
+
+def _little(
+    log_likelihood: LogLikelihood,
+    estimate: np.ndarray,
+    basis: np.ndarray,
+    replicates: int,
+    stream: list[int],
+    sample: Sample,
+) -> Arrays:
+    sample = Sample(jax.device_put(sample.data), sample.weights)
+    own = estimate + _fit_block(log_likelihood, sample, estimate, basis, np.asarray(sample.weights)[None])[0]
+    information = observed_information(log_likelihood, own, sample, rough=True)
+    if not np.isfinite(information).all():
+        return np.full((replicates, len(own)), np.nan), np.full_like(information, np.nan)
+    values, vectors = np.linalg.eigh(basis.T @ information @ basis)
+    axes = basis @ vectors
+    steps = axes / np.sqrt(np.maximum(values, _MOST_STRAY**-2))
+    blocks = [
+        _resample(log_likelihood, own, steps, [*stream, block], count, sample)
+        for block, count in enumerate(_block_sizes(replicates))
+    ]
+    return np.concatenate(blocks), (axes / np.maximum(values, 1e-6)) @ axes.T
+
+
+def _collect(label: str, results: Iterator[Arrays], total: int) -> list[Arrays]:
+    found = []
+    with progress(label, total) as advance:
+        for arrays in results:
+            found.append(arrays)
+            advance(1)
+    return found
+
+
+def little_bootstraps(
+    log_likelihood: LogLikelihood,
+    samples: Callable[[], Sequence[Sample]],
+    estimate: Float[np.ndarray, " parameter"],
+    information: Float[np.ndarray, "parameter parameter"],
+    *,
+    subsets: int,
+    replicates: int,
+    seed: int,
+    workers: Workers,
+    checkpoints: Checkpoints,
+) -> list[Little]:
+    """Fit each subset and its resamples. `samples` builds the subsets' data, unless all are finished."""
+
+    def compute(missing: list[int]) -> Iterator[Arrays]:
+        built, task = samples(), partial(_little, log_likelihood, estimate, _basis(information), replicates)
+        return workers.run(partial(task, [seed, 2, subset], built[subset]) for subset in missing)
+
+    keys = [["subset", subset, subsets, replicates, seed] for subset in range(subsets)]
+    return [Little(*arrays) for arrays in _collect("Subsets", checkpoints.each(keys, compute), subsets)]
+
+
+def ordinary_bootstrap(
+    log_likelihood: LogLikelihood,
+    sample: Sample,
+    estimate: Float[np.ndarray, " parameter"],
+    information: Float[np.ndarray, "parameter parameter"],
+    *,
+    replicates: int,
+    seed: int,
+    workers: Workers,
+    checkpoints: Checkpoints,
+) -> list[Little]:
+    sizes = _block_sizes(replicates)
+
+    def compute(missing: list[int]) -> Iterator[Arrays]:
+        task = partial(_resample, log_likelihood, estimate, _basis(information))
+        found = workers.run(partial(task, [seed, 3, block], sizes[block], sample) for block in missing)
+        return ((deviations,) for deviations in found)
+
+    keys = [["resamples", block, size, seed] for block, size in enumerate(sizes)]
+    blocks = _collect("Resamples", checkpoints.each(keys, compute), len(keys))
+    return [Little(np.concatenate([arrays[0] for arrays in blocks]), uncertainty(information).covariance)]
+
+
+def central_quantiles(draws: Float[np.ndarray, "draw *shape"], level: float) -> Float[np.ndarray, "2 *shape"]:
+    """With 100 draws NumPy's default quantiles span 94% where 95% is asked; these do not fall short."""
+    if len(draws) * (1 - level) < 2:
+        # So few draws never reach the tails, and their extremes would be too close together.
+        reach = normal_quantile(level) * draws.std(axis=0, ddof=1)
+        return draws.mean(axis=0) + np.stack([-reach, reach])
+    return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0, method="normal_unbiased")
+
+
+def spread(
+    littles: Sequence[Little],
+    jacobian: Float[np.ndarray, "quantity parameter"],
+    standard_errors: Float[np.ndarray, " quantity"],
+    level: float,
+) -> Spread:
+    """Average the subsets' quantiles of linear quantities, whose full-data `standard_errors` are the check.
+
+    A subset does not count for a quantity that it determines far worse or better than the full data do, or
+    whose resamples run off to a probability of 0 or 1. At least half the subsets must count.
+    """
+    figures = np.zeros((len(littles), 3, len(jacobian)))
+    sound = np.zeros((len(littles), len(jacobian)), bool)
+    for subset, (deviations, covariance) in enumerate(littles):
+        failed = np.isnan(deviations).any(axis=1)
+        if failed.mean() > _MOST_FAILED:
+            continue
+        draws = deviations[~failed] @ jacobian.T
+        limits = central_quantiles(draws, level)
+        own = np.sqrt(np.einsum("qp,qp->q", jacobian @ covariance, jacobian))
+        figures[subset] = [*limits, draws.std(axis=0, ddof=1)]
+        alike = (own < _MOST_STRAY * standard_errors) & (standard_errors < _MOST_STRAY * own)
+        sound[subset] = alike & (np.abs(limits).max(axis=0) < _MOST_STRAY * normal_quantile(level) * own)
+    counted = sound.sum(axis=0)
+    means = (figures * sound[:, None]).sum(axis=0) / np.maximum(counted, 1)
+    trusted = (2 * counted >= len(littles)) & (2 * means[2] > standard_errors)
+    lower, upper, standard_error = np.where(trusted, means, np.nan)
+    return Spread(lower, upper, standard_error, sound)

@@ -1,0 +1,150 @@
+"""A weighted log-likelihood whose independent units lie in partitions, each evaluated by some worker."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from popest_jax.inference.directions import Vector
+from popest_jax.inference.workers import Workers
+from popest_jax.runtime import batch_size
+
+# (params, data, weights) -> the sum over units of weight times log-likelihood. It must be hashable and,
+# to reach another process, defined at the top of a module.
+LogLikelihood = Callable[[Vector, Any, Float[Array, "*unit"]], Float[Array, ""]]
+
+# Working memory of one evaluation, as a multiple of the size of its data.
+_WORKSPACE = 24
+
+
+class Sample(NamedTuple):
+    """Any pytree of data, and a weight for each of its units. Padding has weight zero."""
+
+    data: Any
+    weights: Float[ArrayLike, "*unit"]
+
+
+class Scores(NamedTuple):
+    """The scores' summed outer products, and the largest squared influences by unit and by quantity."""
+
+    outer: Float[np.ndarray, "parameter parameter"]
+    influence: Float[np.ndarray, "quantity parameter"]
+    by_unit: list[Float[np.ndarray, "*unit"]]
+    by_quantity: Float[np.ndarray, " quantity"]
+
+
+def side_by_side(data: Any, most: int) -> int | None:
+    """How many evaluations on these data go under one `vmap`, as `lax.map` takes it.
+
+    An accelerator needs many to be kept busy. A CPU core is fastest with one, whose tables stay in its cache.
+    """
+    if jax.default_backend() == "cpu":
+        return None
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(data))
+    return batch_size(_WORKSPACE * size, most)
+
+
+@partial(jax.jit, static_argnums=0)
+def _evaluate(log_likelihood: LogLikelihood, params: Vector, sample: Sample) -> tuple[Array, Vector, Array]:
+    """The value, the gradient, and each unit's own log-likelihood, which is the slope in its weight."""
+    value, (gradient, by_unit) = jax.value_and_grad(log_likelihood, (0, 2))(params, *sample)
+    return value, gradient, by_unit.ravel()
+
+
+def value_and_gradient(
+    log_likelihood: LogLikelihood, params: np.ndarray, sample: Sample
+) -> tuple[Array, Vector]:
+    return _evaluate(log_likelihood, params, sample)[:2]
+
+
+def _differences(
+    log_likelihood: LogLikelihood, params: np.ndarray, sample: Sample, output: int, central: bool
+) -> Float[np.ndarray, "parameter output"]:
+    """Derivatives of one output of `_evaluate`. They take as long as exact ones, and need no other program."""
+    sample = jax.device_put(sample)
+    step = float(jnp.finfo(float).eps) ** (1 / 3 if central else 0.4)
+
+    def at(points: np.ndarray) -> np.ndarray:
+        # Nothing is fetched until everything is queued, so a device never waits for the host.
+        return np.array(
+            jax.device_get([_evaluate(log_likelihood, point, sample)[output] for point in points]), float
+        )
+
+    steps = step * np.eye(len(params))
+    if central:
+        return (at(params + steps) - at(params - steps)) / (2 * step)
+    return (at(params + steps) - at(params[None])) / step
+
+
+def observed_information(
+    log_likelihood: LogLikelihood, params: np.ndarray, sample: Sample, rough: bool = False
+) -> Float[np.ndarray, "parameter parameter"]:
+    """Minus the Hessian, to about ten digits in float64; `rough` gives six in half the time."""
+    rows = _differences(log_likelihood, params, sample, 1, central=not rough)
+    return -(rows + rows.T) / 2
+
+
+@partial(jax.jit, static_argnums=0)
+def _exact_scores(
+    log_likelihood: LogLikelihood, params: Vector, sample: Sample
+) -> Float[Array, "parameter unit"]:
+    _, along = jax.linearize(lambda point: jax.grad(log_likelihood, 2)(point, *sample).ravel(), params)
+    axes = jnp.eye(len(params), dtype=params.dtype)
+    return jax.lax.map(along, axes, batch_size=side_by_side(sample.data, len(params)))
+
+
+def _scores(
+    log_likelihood: LogLikelihood, params: np.ndarray, influence: np.ndarray, sample: Sample, rough: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    if rough:
+        scores = _differences(log_likelihood, params, sample, 2, central=False)
+    else:
+        scores = np.asarray(_exact_scores(log_likelihood, params, sample), float)
+    weights = np.asarray(sample.weights, float)
+    squared = np.square(influence @ scores) * (weights.ravel() > 0)
+    scores = scores * np.sqrt(weights.ravel())
+    return scores @ scores.T, squared.max(axis=0).reshape(weights.shape), squared.max(axis=1)
+
+
+def _total(terms: Iterable[ArrayLike]) -> Any:
+    """Partitions may work in float32; their totals are added in float64."""
+    return sum(np.asarray(term, np.float64) for term in terms)
+
+
+@dataclasses.dataclass(frozen=True)
+class Partitioned:
+    """`partitions` are `Sample`s, as `workers.share` returns them."""
+
+    log_likelihood: LogLikelihood
+    partitions: Sequence[Any]
+    workers: Workers
+
+    def _each(self, function: Callable[..., Any], *arguments: ArrayLike, **options: Any) -> Iterable[Any]:
+        arrays = (np.asarray(value, float) for value in arguments)
+        return self.workers.map(partial(function, self.log_likelihood, *arrays, **options), self.partitions)
+
+    def value_and_gradient(self, params: ArrayLike) -> tuple[float, Float[np.ndarray, " parameter"]]:
+        values, gradients = zip(*self._each(value_and_gradient, params), strict=True)
+        return float(_total(values)), _total(gradients)
+
+    def information(self, params: ArrayLike, rough: bool = False) -> Float[np.ndarray, "parameter parameter"]:
+        return _total(self._each(observed_information, params, rough=rough))
+
+    def scores(
+        self, params: ArrayLike, influence: Float[ArrayLike, "quantity parameter"], rough: bool = False
+    ) -> Scores:
+        """`influence` turns a unit's score into its effect on each quantity.
+
+        Exact scores take half the time of `rough` ones, but need a program of their own.
+        """
+        outer, by_unit, by_quantity = 0.0, [], 0.0
+        for found in self._each(_scores, params, influence, rough=rough):
+            outer = outer + found[0]
+            by_unit.append(found[1])
+            by_quantity = np.maximum(by_quantity, found[2])
+        return Scores(np.asarray(outer), np.asarray(influence), by_unit, np.asarray(by_quantity))

@@ -1,0 +1,139 @@
+"""Where tasks run: this machine's threads and devices, a Dask cluster, or any other executor."""
+
+import dataclasses
+import itertools
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from popest_jax.errors import InputError
+from popest_jax.progress import announce
+from popest_jax.runtime import core_count, has_float64, single_blas_thread
+
+Output = TypeVar("Output")
+
+# Tasks in flight on an executor whose size is unknown, or may grow.
+_REMOTE_WINDOW = 256
+
+
+def _fetched(result: Output) -> Output:
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, result)
+
+
+def _run(function: Callable[[Any], Output], float64: bool, turn: int, item: Any) -> Output:
+    devices = jax.local_devices()
+    on_device = jax.default_device(devices[turn % len(devices)]) if len(devices) > 1 else nullcontext()
+    # Another thread or process starts from its own precision, not the caller's.
+    with jax.enable_x64(float64), on_device:
+        return _fetched(function(item))
+
+
+def _place(float64: bool, turn: int, item: Callable[[], Any]) -> Any:
+    devices = jax.local_devices()
+    with jax.enable_x64(float64):
+        return jax.device_put(item(), devices[turn % len(devices)] if len(devices) > 1 else None)
+
+
+def _same(item: Output) -> Output:
+    return item
+
+
+@dataclasses.dataclass(frozen=True)
+class Workers:
+    """Runs tasks and yields their results in order, so that no sum depends on who computed its terms.
+
+    Attributes:
+        window: the most tasks in flight, which bounds the memory that waiting results take.
+        keep: runs a task whose result stays with the workers, and returns a handle on it.
+    """
+
+    executor: Executor
+    window: int
+    keep: Callable[[Callable[[], Any]], Any] | None = None
+
+    def share(self, items: Iterable[Any]) -> list[Any]:
+        """Put arrays on the workers' devices once, for use in many calls of `map`."""
+        if self.keep is None:
+            return list(items)
+        tasks = (
+            partial(_place, has_float64(), turn, partial(_same, item)) for turn, item in enumerate(items)
+        )
+        return [self.keep(task) for task in tasks]
+
+    def map(self, function: Callable[[Any], Output], items: Iterable[Any]) -> Iterator[Output]:
+        """Yield `function(item)` as NumPy, taking items only as there is room for them."""
+        precision = has_float64()
+        started = (
+            self.executor.submit(partial(_run, function, precision, turn), item)
+            for turn, item in enumerate(items)
+        )
+        pending: deque[Future[Output]] = deque()
+        try:
+            pending.extend(itertools.islice(started, self.window))
+            while pending:
+                result = pending.popleft().result()
+                pending.extend(itertools.islice(started, 1))
+                yield result
+        finally:
+            for future in pending:
+                future.cancel()
+
+    def run(self, tasks: Iterable[Callable[[], Output]]) -> Iterator[Output]:
+        return self.map(operator.call, tasks)
+
+
+class _InPlace(Workers):
+    def map(self, function: Callable[[Any], Output], items: Iterable[Any]) -> Iterator[Output]:
+        return (_fetched(function(item)) for item in items)
+
+
+# For use inside a task, which must not wait for other tasks.
+IN_PLACE = _InPlace(Executor(), 1)
+
+
+@contextmanager
+def open_workers(scheduler: str | Executor | None = None) -> Iterator[Workers]:
+    """Local threads by default, the Dask cluster at an address, or an executor that the caller owns."""
+    with single_blas_thread(), _open(scheduler) as workers:
+        yield workers
+
+
+@contextmanager
+def _open(scheduler: str | Executor | None) -> Iterator[Workers]:
+    if isinstance(scheduler, Executor):
+        yield Workers(scheduler, _REMOTE_WINDOW)
+    elif scheduler is not None:
+        with _connect(scheduler) as client:
+            yield Workers(client.get_executor(pure=False), _REMOTE_WINDOW, partial(client.submit, pure=False))
+    else:
+        threads = max(core_count(), jax.local_device_count())
+        pool = ThreadPoolExecutor(threads)
+        try:
+            yield Workers(pool, 2 * threads, operator.call)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _connect(address: object) -> Any:
+    if not isinstance(address, str) or not address.strip():
+        raise InputError(f"--scheduler must be an address such as tcp://127.0.0.1:8786, not {address!r}.")
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError("--scheduler needs Dask. Install it with: pip install 'popest-jax[dask]'") from error
+    try:
+        client = Client(address, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot use the Dask scheduler at {address} ({error}). Check the address, and that it runs."
+        ) from error
+    if not client.nthreads():
+        announce(f"Waiting for a worker to join {address}.")
+    return client

@@ -1,0 +1,252 @@
+"""Fit a register, CJS or multistate model, or apply a fitted one to other data."""
+
+import dataclasses
+from collections.abc import Sequence
+from concurrent.futures import Executor
+
+import jax
+import numpy as np
+
+from popest_jax.errors import ConvergenceError, EstimationError, InputError
+from popest_jax.files import PathLike
+from popest_jax.inference.checkpoints import Checkpoints
+from popest_jax.inference.partitioned import Partitioned
+from popest_jax.inference.workers import Workers, open_workers
+from popest_jax.options import LEVEL, SEED, check_level, check_seed
+from popest_jax.register import outputs, wording
+from popest_jax.register.disclosure import Disclosure
+from popest_jax.register.engine import weighted_log_likelihood
+from popest_jax.register.estimate import Found, default_starts, estimate
+from popest_jax.register.findings import Reading
+from popest_jax.register.fitted import FittedModel, ModelLike, as_model, save
+from popest_jax.register.intervals import infer
+from popest_jax.register.panel import Panel
+from popest_jax.register.plan import Plan, check_outputs, check_precision
+from popest_jax.register.prepare import Prepared, prepare
+from popest_jax.register.probabilities import Profile, profile_values
+from popest_jax.register.reduced import compare_models, reduced_specs
+from popest_jax.register.spec import SpecLike, as_spec
+from popest_jax.register.steps import People
+from popest_jax.results import Estimate, Result, provenance
+from popest_jax.tables import Data, read_table
+
+
+def fit(
+    data: Data,
+    spec: SpecLike,
+    *,
+    method: str = "mle",
+    interval: str | None = None,
+    subsets: int | None = None,
+    replicates: int | None = None,
+    chains: int | None = None,
+    draws: int | None = None,
+    starts: int | None = None,
+    breakdown: str | Sequence[str] | None = None,
+    profile: Profile | Sequence[Profile] | None = None,
+    compare: bool = False,
+    decode: PathLike | None = None,
+    leave_out: PathLike | None = None,
+    min_cell: int | None = None,
+    round_to: int | None = None,
+    save_model: PathLike | None = None,
+    scheduler: str | Executor | None = None,
+    checkpoints: PathLike | None = None,
+    overwrite: bool = False,
+    precision: str | None = None,
+    seed: int = SEED,
+    level: float = LEVEL,
+    sheet: str | None = None,
+    decimal: str | None = None,
+) -> Result:
+    """Fit the model that `spec` describes to person-years or capture histories.
+
+    Args:
+        spec: a `Spec`, a dict with the same keys, or the path of its TOML form.
+        interval: "blb" (the default from 50,000 people), "bootstrap" (the default below), "wald" or "none".
+        replicates: resamples for each subset under "blb" (100), or in all under "bootstrap" (500).
+        starts: how many starting points to try; by default 4 for each class, and 1 for a plain CJS model.
+        breakdown: covariates, or calls such as "bands(age, [36, 61])", by which to split the yearly counts.
+        profile: covariate values at which to give every fitted probability.
+        compare: also fit the model without false positives, and with one class.
+        decode: a .parquet or .csv file for each person's state probabilities and most likely path.
+        leave_out: leave out the people whose records break a rule, and list them in this file.
+        min_cell: withhold counts below this. `round_to` rounds the others.
+        save_model: a JSON file for the fitted model, which `load` and `apply` read.
+        scheduler: a Dask scheduler's address, or any `concurrent.futures.Executor`.
+        checkpoints: a folder for finished work, from which the same call continues. `overwrite` lets it
+            replace the work of other data or another spec.
+        precision: "float64", or "float32", the default on a TPU.
+    """
+    check_outputs([data, spec], {"--decode": decode, "--leave-out": leave_out, "--save-model": save_model})
+    spec, precision = as_spec(spec), check_precision(precision)
+    plan = Plan(
+        method=method, interval=interval, subsets=subsets, replicates=replicates, chains=chains, draws=draws,
+        starts=starts, seed=seed, level=level,
+    ).checked()  # fmt: skip
+    wanted = outputs.wanted_outputs(
+        spec, breakdown, profile, decode, leave_out, Disclosure(min_cell, round_to)
+    )
+    if compare:
+        reduced_specs(spec)
+    if overwrite and checkpoints is None:
+        raise InputError("--overwrite applies only with --out. Leave it out.")
+    with jax.enable_x64(precision == "float64"), open_workers(scheduler) as workers:
+        table = read_table(data, sheet=sheet, decimal=decimal)
+        subject = {"data": [table.digest, sheet, decimal], "spec": spec.to_dict()}
+        origin, reading = provenance(table, {}), outputs.read(table, spec, wanted)
+        del table  # A register's text can take more memory than all that follows.
+        prepared = prepare(reading.people, reading.notes)
+        people, structure = prepared.people, prepared.structure
+        plan = plan.for_data(
+            int(people.counts.sum()),
+            int(people.lengths.sum()),
+            len(structure.names),
+            default_starts(structure),
+        )
+        for given in wanted.profiles:
+            profile_values(structure, given)
+        settings = {
+            "starts": plan.starts,
+            "seed": plan.seed,
+            "precision": precision,
+            "blb": plan.interval in ("blb", "none"),
+        }
+        store = Checkpoints(checkpoints, subject, settings, overwrite)
+        options = plan.to_dict() | wanted.to_dict() | {"compare": compare, "precision": precision}
+        origin |= {"options": options, "spec": spec.to_dict()}
+        result = _fit(prepared, reading, plan, wanted, compare, workers, store, origin)
+    if save_model is not None:
+        save(result, save_model)
+    return result
+
+
+def _fit(
+    prepared: Prepared,
+    reading: Reading,
+    plan: Plan,
+    wanted: outputs.Wanted,
+    compare: bool,
+    workers: Workers,
+    store: Checkpoints,
+    origin: dict[str, object],
+) -> Result:
+    assert plan.starts
+    whole = Partitioned(weighted_log_likelihood, workers.share(prepared.partitions), workers)
+    found = estimate(
+        prepared, whole, plan.starts, plan.seed, store, exact=plan.interval not in ("blb", "none")
+    )
+    if not found.optimum.converged:
+        raise _not_converged(prepared, found, plan, reading.notes, origin)
+    inference = infer(prepared, whole, found, plan, store)
+    model = dataclasses.replace(inference.model, provenance=origin)
+    sampled = inference.posterior
+    if sampled is not None and not sampled.converged:
+        wanted = dataclasses.replace(wanted, decode=None)
+    try:
+        tables, notes, _ = outputs.tabulate(prepared, reading, model, wanted, plan.level, plan.seed, workers)
+    except EstimationError as error:
+        raise EstimationError(" ".join([str(error), *inference.notes[:1]])) from error
+    if compare:
+        full = (found.optimum.value, inference.n_parameters)
+        tables |= compare_models(prepared.people, full, tables, plan.seed, workers, store, wanted.disclosure)
+    if found.agreeing_starts == 1 < plan.starts:
+        notes.insert(
+            0,
+            f"Only one of {plan.starts} starts reached this optimum, so a better one may exist. Raise --starts.",
+        )
+    result = outputs.assemble(
+        model,
+        tables,
+        inference.estimates,
+        plan.level,
+        log_likelihood=found.optimum.value,
+        n_parameters=inference.n_parameters,
+        notes=[*inference.notes, *notes, *reading.notes],
+        details={"interval": plan.interval or "posterior", **(sampled.details() if sampled else {})},
+        posterior=sampled.draws() if sampled else {},
+    )
+    return sampled.checked(result) if sampled else result
+
+
+def _not_converged(
+    prepared: Prepared, found: Found, plan: Plan, notes: list[str], origin: dict[str, object]
+) -> ConvergenceError:
+    structure = prepared.structure
+    values = structure.to_user @ found.optimum.params
+    result = Result(
+        family="register",
+        headline="The fit did not converge.",
+        model=wording.model_facts(structure.spec),
+        estimates={name: Estimate(float(value)) for name, value in zip(structure.names, values, strict=True)},
+        level=plan.level,
+        converged=False,
+        log_likelihood=found.optimum.value,
+        n_parameters=len(values),
+        notes=notes,
+        provenance=origin,
+    )
+    furthest = structure.names[int(np.abs(found.optimum.params).argmax())]
+    return ConvergenceError(
+        f"The fit did not converge; {furthest} had moved furthest. Simplify the formulas, use fewer classes, or raise --starts.",
+        result,
+    )
+
+
+def apply(
+    data: Data,
+    model: ModelLike,
+    *,
+    breakdown: str | Sequence[str] | None = None,
+    profile: Profile | Sequence[Profile] | None = None,
+    decode: PathLike | None = None,
+    leave_out: PathLike | None = None,
+    min_cell: int | None = None,
+    round_to: int | None = None,
+    scheduler: str | Executor | None = None,
+    precision: str | None = None,
+    seed: int = SEED,
+    level: float = LEVEL,
+    sheet: str | None = None,
+    decimal: str | None = None,
+) -> Result:
+    """Count and decode other data, such as next year's extract, with a model as it was fitted.
+
+    `model` is a result of `fit`, a `FittedModel` or a saved model's path. The options are those of `fit`.
+    """
+    check_outputs([data, model], {"--decode": decode, "--leave-out": leave_out})
+    fitted, precision, seed, level = (
+        as_model(model),
+        check_precision(precision),
+        check_seed(seed),
+        check_level(level),
+    )
+    wanted = outputs.wanted_outputs(
+        fitted.spec, breakdown, profile, decode, leave_out, Disclosure(min_cell, round_to)
+    )
+    with jax.enable_x64(precision == "float64"), open_workers(scheduler) as workers:
+        table = read_table(data, sheet=sheet, decimal=decimal)
+        origin = provenance(table, {"seed": seed, "level": level, "precision": precision} | wanted.to_dict())
+        reading = outputs.read(table, fitted.spec, wanted)
+        del table
+        prepared = prepare(_as_fitted(reading, fitted), reading.notes, fitted.structure)
+        tables, notes, value = outputs.tabulate(prepared, reading, fitted, wanted, level, seed, workers)
+    notes = ["The model was applied as it was fitted, not fitted to these data.", *notes, *reading.notes]
+    origin["fitted_to"] = fitted.provenance.get("input")
+    return outputs.assemble(fitted, tables, {}, level, log_likelihood=value, notes=notes, provenance=origin)
+
+
+def _as_fitted(reading: Reading, fitted: FittedModel) -> People:
+    """The people, unless they hold something to which the model gives no probability."""
+    people, structure = reading.people, fitted.structure
+    if people.states != structure.states:
+        raise InputError(
+            f"The model has the states {', '.join(structure.states)}, and these data {', '.join(people.states)}."
+        )
+    if not isinstance(people, Panel):
+        return people
+    if people.removes_at_once and not structure.removes_at_once:
+        raise InputError(
+            "These data have removals in the year after a sure sign of life, which the model never met. Fit it again."
+        )
+    return dataclasses.replace(people, removes_at_once=structure.removes_at_once)

@@ -1,0 +1,254 @@
+"""Formulas, read without running any code.
+
+Variables and the few known functions are evaluated here. formulaic sees only placeholders joined by
+operators, and says which columns they make.
+"""
+
+import ast
+import dataclasses
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from popest_jax.errors import InputError, unknown
+
+MAX_COLUMNS = 500
+_MAX_TOKENS = 400
+_MAX_TERMS = 4096
+
+_TOKEN = re.compile(
+    r"""\s*(`[^`]+`|"[^"\\]*"|'[^'\\]*'|[^\W\d][\w.]*|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|\*\*|\S)"""
+)
+_NAME = re.compile(r"`.+`|[^\W\d][\w.]*", re.DOTALL)
+_MATH = {"log": np.log, "sqrt": np.sqrt, "exp": np.exp, "I": np.positive}
+_FUNCTIONS = ("bands", "C", *_MATH)
+_ARITHMETIC = {
+    ast.Add: np.add,
+    ast.Sub: np.subtract,
+    ast.Mult: np.multiply,
+    ast.Div: np.divide,
+    ast.Pow: np.power,
+}
+_OPERATORS = ("+", "-", "*", ":", "/", "(", ")", "0", "1")
+
+# Numbers, or categories whose order is that of the levels.
+Values = np.ndarray | pd.Categorical
+# A column is the product of its factors: each a number, or the indicator of one level.
+Column = tuple[tuple[str, str | None], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Factor:
+    """A variable, or a function of variables. `as_levels` is set by C(), which may also name the `baseline`."""
+
+    label: str
+    variables: tuple[str, ...]
+    expression: ast.expr
+    cuts: tuple[float, ...] = ()
+    as_levels: bool = False
+    baseline: str | None = None
+
+    @property
+    def is_variable(self) -> bool:
+        return isinstance(self.expression, ast.Name) and not self.cuts
+
+    def evaluate(self, variable: Callable[[str], Values]) -> Values:
+        values = [variable(name) for name in self.variables]
+        if self.is_variable and isinstance(values[0], pd.Categorical):
+            return values[0]
+        for name, value in zip(self.variables, values, strict=True):
+            if isinstance(value, pd.Categorical):
+                raise InputError(f"{self.label} needs numbers, and {name!r} holds text. Use it as it is.")
+        with np.errstate(all="ignore"):
+            numbers = _calculate(self.expression, values)
+        if self.cuts:
+            bands = np.where(np.isnan(numbers), -1, np.searchsorted(self.cuts, numbers, side="right"))
+            edges = [level_name(cut) for cut in self.cuts]
+            inner = (f"{low} to <{high}" for low, high in itertools.pairwise(edges))
+            return pd.Categorical.from_codes(bands, pd.Index([f"<{edges[0]}", *inner, f">={edges[-1]}"]))
+        return as_levels(numbers) if self.as_levels else numbers
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """`skeleton` is the formula with `f0`, `f1`, ... in place of its factors."""
+
+    factors: tuple[Factor, ...]
+    skeleton: str
+
+    def columns(self, levels: Mapping[str, Sequence[str]]) -> list[Column]:
+        """The columns, with treatment contrasts, given the levels of the factors that have any."""
+        if self.skeleton == "1":
+            return [()]
+        from formulaic import model_matrix
+
+        labels = [factor.label for factor in self.factors]
+        sizes = {f"f{place}": len(levels.get(label, [""])) for place, label in enumerate(labels)}
+        widest = max(
+            (math.prod(sizes.get(part, 1) for part in term) for term in _terms(self.skeleton)), default=0
+        )
+        if widest > MAX_COLUMNS:
+            raise InputError(f"a term has {widest:,} levels; the limit is {MAX_COLUMNS}. Merge some levels")
+        frame = pd.DataFrame(
+            {
+                name: pd.Categorical([0], range(size)) if label in levels else [1.0]
+                for (name, size), label in zip(sizes.items(), labels, strict=True)
+            },
+            index=[0],
+        )
+        return [
+            tuple(
+                (labels[int(place)], levels[labels[int(place)]][int(level)] if level else None)
+                for place, level in re.findall(r"f(\d+)(?:\[(?:T\.)?(\d+)\])?", name)
+            )
+            for name in model_matrix(self.skeleton, frame, context={}).columns
+        ]
+
+
+def level_name(number: float) -> str:
+    return f"{number + 0.0:.15g}"
+
+
+def as_levels(numbers: np.ndarray) -> pd.Categorical:
+    codes, distinct = pd.factorize(numbers, sort=True)
+    recode, names = pd.factorize(pd.Index([level_name(number) for number in distinct]))
+    return pd.Categorical.from_codes(np.append(recode, -1)[codes], names)
+
+
+@functools.lru_cache(maxsize=256)
+def parse_formula(text: str) -> Formula:
+    tokens = _TOKEN.findall(text)
+    if tokens[:1] == ["~"]:
+        tokens = tokens[1:]
+    if not 0 < len(tokens) <= _MAX_TOKENS:
+        raise InputError(f"A formula needs from 1 to {_MAX_TOKENS} parts, as in '~ female + region'.")
+    factors: dict[str, Factor] = {}
+    skeleton, place = [], 0
+    while place < len(tokens):
+        token, end = tokens[place], place + 1
+        if _NAME.fullmatch(token):
+            end = _closing(tokens, end) if tokens[end : end + 1] == ["("] else end
+            factor = _factor(tokens[place:end])
+            factors.setdefault(factor.label, factor)
+            token = f"f{list(factors).index(factor.label)}"
+        elif token in ("**", "^") and tokens[end : end + 1] in (["2"], ["3"]):
+            token, end = f"** {tokens[end]}", end + 1
+        elif token not in _OPERATORS:
+            raise InputError(
+                f"{token!r} has no meaning here. Join variables with +, : or *, put a name with spaces or "
+                "signs between backticks, and put arithmetic inside I()."
+            )
+        skeleton.append(token)
+        place = end
+    formula = Formula(tuple(factors.values()), " ".join(skeleton))
+    if formula.skeleton != "1" and not _terms(formula.skeleton):
+        raise InputError("The formula has no terms. Write '~ 1' for a constant.")
+    return formula
+
+
+def parse_factor(text: str) -> Factor:
+    """One column's name, whatever signs it holds, or one call such as `bands(age, [36, 61])`."""
+    text = text.strip()
+    is_call = text.partition("(")[0].strip() in _FUNCTIONS and "(" in text
+    formula = parse_formula(text if is_call else f"`{text.strip('`')}`")
+    if formula.skeleton != "f0":
+        raise InputError(f"{text!r} is not one covariate. Name a column, or write bands(age, [36, 61]).")
+    return formula.factors[0]
+
+
+def _terms(skeleton: str) -> list[list[str]]:
+    from formulaic import Formula as Parsed
+
+    # An upper bound on the number of terms, since expanding a long product would never end.
+    bound = re.sub(r"f\d+|\b[01]\b", "1.", skeleton).replace("-", "+")
+    bound = re.sub(r"(?<!\*)[*/](?!\*)", "@", bound).replace(":", "*")
+    try:
+        if _most_terms(ast.parse(bound, mode="eval").body) > _MAX_TERMS:
+            raise InputError("The formula expands to too many terms. Use fewer interactions.")
+        return [[factor.expr for factor in term.factors] for term in Parsed(skeleton)]  # pyright: ignore
+    except InputError:
+        raise
+    except Exception as error:  # formulaic and ast each have several errors for bad syntax.
+        raise InputError("The formula is not well formed. Write it like '~ female + region'.") from error
+
+
+def _most_terms(node: Any) -> float:
+    if isinstance(node, ast.BinOp):
+        left, right = _most_terms(node.left), _most_terms(node.right)
+        if isinstance(node.op, ast.MatMult):
+            return left + right + left * right
+        return float(_ARITHMETIC[type(node.op)](min(left, 1e9), right))
+    return _most_terms(node.operand) if isinstance(node, ast.UnaryOp) else float(node.value)
+
+
+def _closing(tokens: list[str], opening: int) -> int:
+    depths = itertools.accumulate((token == "(") - (token == ")") for token in tokens[opening:])
+    for offset, depth in enumerate(depths):
+        if depth == 0:
+            return opening + offset + 1
+    raise InputError("A bracket is never closed. Add the missing ')'.")
+
+
+def _factor(tokens: list[str]) -> Factor:
+    label = "".join(tokens).replace(",", ", ").replace("`", "")
+    variables: dict[str, str] = {}
+    source = []
+    for token, following in zip(tokens, [*tokens[1:], ""], strict=True):
+        if _NAME.fullmatch(token) and following == "(":
+            if token not in _FUNCTIONS:
+                raise unknown("function", token, _FUNCTIONS)
+        elif _NAME.fullmatch(token):
+            token = variables.setdefault(token.strip("`"), f"v{len(variables)}")
+        source.append("**" if token == "^" else token)
+    try:
+        factor = _from_syntax(label, tuple(variables), ast.parse(" ".join(source), mode="eval").body)
+        with np.errstate(all="ignore"):
+            _calculate(factor.expression, [np.ones(1)] * len(variables))
+    except (SyntaxError, ValueError, TypeError, OverflowError) as error:
+        raise InputError(
+            f"{label} is not understood. Write bands(x, [36, 61]) with rising cuts, C(x), C(x, 'baseline'), "
+            "log(x), sqrt(x), exp(x) or I(x ** 2)."
+        ) from error
+    return factor
+
+
+def _from_syntax(label: str, variables: tuple[str, ...], node: ast.expr) -> Factor:
+    if not variables:
+        raise ValueError("no variable")
+    match node:
+        case ast.Call(ast.Name("bands"), [inner, ast.List() as listed], []):
+            cuts = tuple(float(cut) + 0 * cut for cut in ast.literal_eval(listed))
+            if (
+                not cuts
+                or not np.isfinite(cuts).all()
+                or sorted(set(map(level_name, cuts)), key=float) != [*map(level_name, cuts)]
+            ):
+                raise ValueError("bad cuts")
+            return Factor(label, variables, inner, cuts)
+        case ast.Call(ast.Name("C"), [inner], []):
+            return Factor(label, variables, inner, as_levels=True)
+        case ast.Call(ast.Name("C"), [inner, ast.Constant(str() | int() | float() as level)], []):
+            baseline = level if isinstance(level, str) else level_name(level)
+            return Factor(label, variables, inner, as_levels=True, baseline=baseline)
+    return Factor(label, variables, node)
+
+
+def _calculate(node: ast.expr, values: Sequence[Any]) -> Any:
+    match node:
+        case ast.Name(name) if re.fullmatch(r"v\d+", name):
+            return values[int(name[1:])]
+        case ast.Constant(int() | float() as number):
+            return float(number)
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_calculate(operand, values)
+        case ast.BinOp(left, operator, right) if type(operator) in _ARITHMETIC:
+            return _ARITHMETIC[type(operator)](_calculate(left, values), _calculate(right, values))
+        case ast.Call(ast.Name(name), [argument], []) if name in _MATH:
+            return _MATH[name](_calculate(argument, values))
+    raise ValueError("not arithmetic")

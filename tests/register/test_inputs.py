@@ -1,0 +1,230 @@
+"""Data as people bring them."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from popest_jax import EstimationError, InputError, register
+
+EVENTS = ["died", "emigrated", "returned"]
+
+
+def fit(frame, spec, **options):
+    return register.fit(frame, spec, interval="wald", **options)
+
+
+def same_fit(result, expected):
+    pd.testing.assert_frame_equal(result.summary(), expected.summary(), rtol=1e-6)
+    assert result.log_likelihood == pytest.approx(expected.log_likelihood, abs=1e-7)
+
+
+def with_rows(small, *rows):
+    """The shared data with more rows, in which whatever is not given is 0."""
+    blank = dict.fromkeys(small.data.columns, 0)
+    return pd.concat([small.data, pd.DataFrame([blank | row for row in rows])], ignore_index=True)
+
+
+def test_rows_in_any_order_and_silent_years_left_out(small, small_fit):
+    data = small.data
+    recorded = data[[*small.spec.registers, *EVENTS]].any(axis=1) | ~data["id"].duplicated()
+    assert not recorded.all()
+    result = fit(data[recorded].sample(frac=1, random_state=0), small.spec)
+    same_fit(result, small_fit)
+    pd.testing.assert_frame_equal(result.tables["population"], small_fit.tables["population"])
+
+
+def test_words_for_yes_other_headers_and_text_ids(small, small_fit, tmp_path):
+    data = small.data.assign(
+        job=np.where(small.data["job"], "x", ""), died=np.where(small.data["died"], "yes", "no")
+    )
+    data["id"] = data["id"].astype(str).replace({"13": "012"})
+    data.rename(columns={"family_income": "Family Income"}).to_csv(
+        tmp_path / "data.csv", sep=";", index=False
+    )
+    same_fit(fit(tmp_path / "data.csv", small.spec), small_fit)
+
+
+def test_someone_first_seen_in_the_last_year_only_adds_to_the_count(small, small_fit):
+    result = fit(with_rows(small, {"id": 9001, "year": 2008, "job": 1}), small.spec)
+    same_fit(result, small_fit)
+    change = result.tables["population"] - small_fit.tables["population"]
+    np.testing.assert_allclose(change[["registered", "present"]].T, [[0, 0, 0, 0, 0, 1]] * 2, atol=1e-5)
+
+
+def test_covariates_may_be_missing_before_entry_and_after_death(small, small_fit):
+    dead = small.data.query("died == 1 and year < 2008").iloc[0]
+    late = small.data.drop_duplicates("id").query("year > 2003").iloc[0]
+    blank = dict.fromkeys(["female", *small.spec.registers, *EVENTS], np.nan)
+    rows = (
+        blank | {"id": dead["id"], "year": dead["year"] + 1},
+        blank | {"id": late["id"], "year": late["year"] - 1},
+    )
+    result = fit(with_rows(small, *rows), small.spec)
+    same_fit(result, small_fit)
+    assert any("before a person's entry: 1" in note for note in result.notes)
+
+
+def test_ordinary_oddities_are_counted_and_not_scored(small, small_fit):
+    data = small.data.copy()
+    data.loc[(data["died"] | data["emigrated"]) == 1, "job"] = 1
+    gone = data.drop_duplicates("id", keep="last").query("emigrated == 1 and year < 2007")
+    rows = [
+        {"id": row.id, "year": row.year + 1, "female": row.female, "studies": 1} for row in gone.itertuples()
+    ]
+    rows[0]["died"] = 1
+    extra = with_rows(small, *rows).iloc[len(data) :]
+    result = fit(pd.concat([data, extra, data.head(2)]), small.spec)
+    same_fit(result, small_fit)
+    notes = " ".join(result.notes)
+    for expected in (
+        f"while unlisted: {len(rows)} ",
+        "Deaths recorded while unlisted: 1 ",
+        "repeat another exactly: 2 ",
+    ):
+        assert expected in notes
+
+
+def test_impossible_records_are_refused_or_left_out(small, small_fit, tmp_path):
+    data = with_rows(
+        small,
+        *({"id": person, "year": 2003} for person in (9001, 9002, 9003)),
+        {"id": 9001, "year": 2005, "returned": 1},
+        {"id": 9002, "year": 2004, "died": 1},
+        {"id": 9002, "year": 2006, "emigrated": 1},
+        {"id": 9003, "year": 2003, "job": 1},
+        {"id": 9004, "year": 2003, "female": np.nan},
+    )
+    rules = [
+        "a return without an emigration",
+        "an event after death",
+        "two rows for one year that disagree",
+        "'female' missing at entry",
+    ]
+    with pytest.raises(InputError, match="--leave-out") as error:
+        fit(data, small.spec)
+    for person, rule in enumerate(rules, start=9001):
+        assert f"{rule}: 1 (id {person})" in str(error.value)
+    result = fit(data, small.spec, leave_out=tmp_path / "out.csv")
+    same_fit(result, small_fit)
+    assert list(pd.read_csv(tmp_path / "out.csv").sort_values("id")["rule"]) == rules
+    assert "9001" not in str(result.notes)
+
+
+def test_raw_calendar_year_converges_in_the_users_units(small):
+    def emigration(formula):
+        formulas = {**small.spec.formulas, "emigration": formula}
+        return fit(small.data, dataclasses.replace(small.spec, formulas=formulas)).estimates
+
+    raw, centred = emigration("~ year"), emigration("~ I((year - 2005) / 10)")
+    slope = centred["emigration/I((year-2005)/10)"]
+    assert raw["emigration/year"].estimate == pytest.approx(slope.estimate / 10, rel=1e-5)
+    assert raw["emigration/year"].standard_error == pytest.approx(slope.standard_error / 10, rel=1e-4)
+    intercept = centred["emigration/Intercept"].estimate - 200.5 * slope.estimate
+    assert raw["emigration/Intercept"].estimate == pytest.approx(intercept, rel=1e-5)
+
+
+def test_a_register_is_scored_only_in_its_years(small):
+    spec = dataclasses.replace(small.spec, register_years={"studies": [2006, 2008]})
+    early = small.data["year"] < 2006
+    result = fit(small.data.assign(studies=small.data["studies"].mask(early)), spec)
+    same_fit(result, fit(small.data, spec))
+    found = result.estimates["registers/studies"]
+    assert found.lower < small.truth["registers/studies"] < found.upper
+    with pytest.raises(InputError, match="register_years"):
+        fit(small.data.assign(studies=small.data["studies"].mask(early)), small.spec)
+    silent = fit(small.data.assign(studies=small.data["studies"].mask(early, 0)), small.spec)
+    assert "Nobody is on 'studies' in 2004, 2005" in " ".join(silent.notes)
+
+
+def test_a_probability_of_one_is_named_and_has_no_interval(small):
+    died = small.data.query("died == 1 and female == 1")["id"]
+    result = fit(small.data[~small.data["id"].isin(died)], small.spec)
+    assert result.estimates["survival/female"].lower is None
+    assert result.estimates["survival/Intercept"].lower is not None
+    assert "0 or 1, through survival/female" in result.notes[0]
+    assert result.n_parameters == len(result.estimates)
+    assert result.tables["population"].notna().all().all()
+
+
+def test_counts_that_the_data_cannot_determine_are_refused(small):
+    data = small.data[small.data["year"] <= 2004]
+    with pytest.raises(EstimationError, match="cannot tell absence from silence"):
+        fit(data, register.Spec(registers=["job"]))
+
+
+def test_a_large_first_year_needs_an_answer(small):
+    data = small.data[small.data["year"] >= 2007]
+    data = data[~data["id"].isin(data.query("returned == 1")["id"])]
+    with pytest.raises(InputError, match=r'first_year = "stock".*first_year = "arrivals"'):
+        fit(data, dataclasses.replace(small.spec, first_year=None))
+
+
+def test_a_stock_with_late_removals_recovers_the_truth():
+    simulated = register.simulate(
+        20_000, registers=4, classes=1, covariates=False, struck_off=True, stock_year=8
+    )
+    result = fit(simulated.data, simulated.spec)
+    truth = pd.DataFrame(simulated.truth["population"])
+    population = result.tables["population"]
+    assert list(population["registered"]) == list(truth["registered"])
+    error = (population["present_upper"] - population["present_lower"]) / 3.92
+    assert ((population["present"] - truth["present"]).abs() < 3.5 * error).all()
+    found = result.estimates["struck_off/Intercept"]
+    assert abs(found.estimate - simulated.truth["struck_off/Intercept"]) < 3.5 * found.standard_error
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda d: d.rename(columns={"job": "jobb"}), "Did you mean 'jobb'"),
+        (lambda d: d.rename(columns={"female": "femal"}), "Did you mean 'femal'"),
+        (lambda d: d.assign(job=d["job"].mask(d.index == 5, 2)), "neither yes nor no in row 6"),
+        (lambda d: d.assign(year=d["year"].mask(d.index == 5, 20016)), "far from the other years in row 6"),
+        (lambda d: d.assign(id=d["id"].mask(d.index == 5)), "'id' is empty in row 6"),
+        (lambda d: d.query("year != 2005 and emigrated + returned == 0"), "no row at all for the year 2005"),
+        (lambda d: d.query("year == 2003"), "only the year 2003"),
+        (lambda d: d.assign(female=d["id"].astype(str).mask(d.index == 5, "unknown")), r"row 6.*C\(female\)"),
+    ],
+)
+def test_bad_panels_get_a_message(small, change, message):
+    with pytest.raises(InputError, match=message):
+        fit(change(small.data), small.spec)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"ch": [110, 11, 101]}, "leading zeros"),
+        ({"ch": ["110", "120"]}, "multistate"),
+        ({"ch": ["110", "000"]}, "without a capture"),
+        ({"ch": ["110", "101"], "freq": [2, 3]}, 'count = "freq"'),
+    ],
+)
+def test_bad_histories_get_a_message(columns, message):
+    with pytest.raises(InputError, match=message):
+        fit(pd.DataFrame(columns), register.Spec(model="cjs"))
+
+
+def test_levels_names_and_dropped_columns(small):
+    data = small.data.assign(**{"home region": np.array(["NA", "<b>x", "=1+1"])[small.data["id"] % 3]})
+    formulas = {
+        "survival": "~ C(`home region`, 'NA')",
+        "emigration": "~ female + I(2 * female)",
+        "registers": "~ bands(years_since_entry, [1, 3])",
+    }
+    names = register.build(data, dataclasses.replace(small.spec, formulas=formulas)).names
+    assert names[1:5] == [
+        "survival/C(home region, 'NA')[T.<b>x]",
+        "survival/C(home region, 'NA')[T.=1+1]",
+        "emigration/Intercept",
+        "emigration/female",
+    ]
+    assert [name for name in names if name.startswith("registers/job:b")] == [
+        "registers/job:bands(years_since_entry, [1, 3])[T.>=3]"
+    ]
+    with pytest.raises(InputError, match="not a finite number"):
+        register.build(
+            data, dataclasses.replace(small.spec, formulas={"survival": "~ log(years_since_entry)"})
+        )
