@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from popest_jax.inference.directions import NEWTON
-from popest_jax.inference.maximize import Evaluation, Settings, maximize_on_host
+from popest_jax.inference.kernels import one_kernel
+from popest_jax.inference.maximize import Evaluation, Settings, maximize
 
 Point = Float[np.ndarray, " parameter"]
 Square = Float[np.ndarray, "parameter parameter"]
@@ -21,13 +22,26 @@ class Laplace(NamedTuple):
     mode: Point
     covariance: Square
     converged: bool
+    value: float
+    information: Square
+
+    @property
+    def log_mass(self) -> float:
+        """Of the normal approximation, up to a constant."""
+        return self.value + np.linalg.slogdet(self.covariance)[1] / 2
 
 
-def curvature(gradient: Callable[[Point], Any], point: Point) -> Square:
-    """Minus the Hessian, by central differences: compiling the exact one would take far longer."""
-    steps = _DIFFERENCE * np.eye(len(point))
-    rows = np.array([np.subtract(gradient(point - step), gradient(point + step)) for step in steps])
-    return (rows + rows.T) / (4 * _DIFFERENCE)
+def neighbours(point: Any, size: int | None = None) -> Float[Any, "neighbour parameter"]:
+    """The point, then a small step up and down each of its first `size` coordinates."""
+    steps = _DIFFERENCE * np.eye(len(point))[:size]
+    return point + np.vstack([np.zeros(len(point)), steps, -steps])
+
+
+def slopes(values: Float[Any, "neighbour *shape"]) -> Float[Any, "*shape parameter"]:
+    """Central differences of values at `neighbours`. Compiling exact derivatives would take far longer."""
+    half = len(values) // 2
+    differences = (values[1 : half + 1] - values[half + 1 :]) / (2 * _DIFFERENCE)
+    return differences.transpose(*range(1, values.ndim), 0)
 
 
 def covariance_from(information: Square, widest: float = 10.0) -> Square:
@@ -36,23 +50,27 @@ def covariance_from(information: Square, widest: float = 10.0) -> Square:
     return (vectors / np.maximum(np.abs(values), widest**-2)) @ vectors.T
 
 
-def laplace(log_density: Callable[[Array, Any], Array], data: Any, start: Point) -> Laplace:
+def laplace(
+    log_density: Callable[[Array, Any], Array], data: Any, start: Point, *, fused: bool = False
+) -> Laplace:
     """The normal approximation to `log_density(position, data)`, searched for from `start`."""
-    evaluate = partial(_value_and_gradient, log_density, data)
-
-    def objective(point: Any) -> Evaluation:
-        point = np.asarray(point)
-        information: Any = curvature(lambda nearby: evaluate(nearby)[1], point)
-        return Evaluation(*evaluate(point), information=information)
-
-    begin: Any = np.asarray(start, float)
-    search = maximize_on_host(objective, begin, Settings(direction=NEWTON, tolerance=1e-6))
-    covariance = covariance_from(np.asarray(search.evaluation.information))
-    return Laplace(np.asarray(search.params), covariance, bool(search.converged))
+    mode, converged, value, information = jax.device_get(
+        _climb(log_density, fused, data, np.asarray(start, float))
+    )
+    return Laplace(mode, covariance_from(information), bool(converged), float(value), information)
 
 
-@partial(jax.jit, static_argnums=0)
-def _value_and_gradient(
-    log_density: Callable[[Array, Any], Array], data: Any, point: Point
-) -> tuple[Array, Array]:
-    return jax.value_and_grad(log_density)(point, data)
+@partial(jax.jit, static_argnums=(0, 1))
+def _climb(
+    log_density: Callable[[Array, Any], Array], fused: bool, data: Any, start: Array
+) -> tuple[Any, ...]:
+    def around(points: Array, data: Any) -> tuple[Array, Array]:
+        return jax.lax.map(lambda point: jax.value_and_grad(log_density)(point, data), points)
+
+    def objective(point: Array) -> Evaluation:
+        values, gradients = one_kernel(around, fused)(neighbours(point), data)
+        hessian = slopes(gradients)
+        return Evaluation(values[0], gradients[0], -(hessian + hessian.T) / 2)
+
+    search = maximize(objective, start, Settings(direction=NEWTON, tolerance=1e-9, max_step=2.0))
+    return search.params, search.converged, search.value, search.evaluation.information

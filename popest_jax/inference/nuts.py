@@ -1,7 +1,7 @@
 """The one NUTS driver: whiten by the Laplace approximation, adapt, sample, check, and try harder if need be."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,8 @@ from jaxtyping import Float
 from popest_jax.errors import ConvergenceError
 from popest_jax.inference import diagnostics
 from popest_jax.inference.chain import LogDensity, Stretch, Tuning, run_chain
-from popest_jax.inference.laplace import laplace
+from popest_jax.inference.laplace import Laplace, laplace
+from popest_jax.inference.mixture import resembling
 from popest_jax.options import CHAINS, DRAWS, SEED
 from popest_jax.progress import progress
 from popest_jax.results import Estimate, Result
@@ -22,7 +23,7 @@ Positions = Float[np.ndarray, "chain draw parameter"]
 Quantities = Callable[[Positions], Mapping[str, diagnostics.Chains]]
 
 # Each attempt: the warm-up windows, the acceptance rate to aim for, and the thinning.
-_ATTEMPTS = (((75, 75), 0.8, 1), ((150, 150), 0.9, 2), ((300, 300), 0.95, 5), ((500, 500), 0.99, 12))
+_ATTEMPTS = (((60, 60), 0.8, 1), ((150, 100), 0.92, 2), ((300, 200), 0.97, 4), ((500, 300), 0.99, 8))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Posterior:
     values: Mapping[str, diagnostics.Chains]
     mixing: Mapping[str, diagnostics.Mixing]
     problem: str | None
+    transitions: int
     divergences: int
     thinning: int
     gradients: int
@@ -57,14 +59,20 @@ class Posterior:
     def details(self) -> dict[str, Any]:
         """For `Result.details`."""
         chains, draws = self.log_density.shape
-        facts = {"divergences": self.divergences, "thinning": self.thinning, "gradients": self.gradients}
+        facts = {
+            "nuts_transitions": self.transitions,
+            "divergences": self.divergences,
+            "thinning": self.thinning,
+            "gradients": self.gradients,
+        }
         return {"sampler": {"chains": chains, "draws": draws, **facts}}
 
     def notes(self) -> list[str]:
         if not self.divergences:
             return []
-        total = self.log_density.size * self.thinning
-        return [f"{self.divergences:,} of {total:,} transitions diverged, so far tails are less exact."]
+        return [
+            f"{self.divergences:,} of {self.transitions:,} transitions diverged, so far tails are less exact."
+        ]
 
     def checked(self, result: Result, remedy: str = "Raise --draws, or simplify the model.") -> Result:
         """Return `result` if the draws converged, and otherwise raise an error that holds it."""
@@ -81,10 +89,12 @@ def sample(
     quantities: Quantities,
     *,
     covariance: Float[np.ndarray, "parameter parameter"] | None = None,
+    peaks: Sequence[Laplace] = (),
     chains: int = CHAINS,
     draws: int = DRAWS,
     seed: int = SEED,
     parallel: bool = True,
+    fused: bool = False,
 ) -> Posterior:
     """Sample `log_density(position, data)`, a normalised or unnormalised density on all of real space.
 
@@ -94,35 +104,51 @@ def sample(
         start: a point with a finite density.
         quantities: maps positions to what is reported, in NumPy. Convergence is judged on these.
         covariance: a guess at the posterior's, around `start`. Without it the mode is searched for first.
+        peaks: the known modes of a density with few parameters. Given these, chains also try independent
+            jumps, from a mixture that is refined during warm-up, and so cross the valleys that NUTS cannot.
         parallel: whether chains share the cores. Turn it off inside `thread_map`. It changes no draw.
+        fused: compile each chain as `kernels.one_kernel`, which suits a density that takes microseconds.
     """
     data = jax.device_put(data)
     if covariance is None:
-        start, covariance, _ = laplace(log_density, data, start)
+        start, covariance, *_ = laplace(log_density, data, start, fused=fused)
     centre = np.asarray(start, float)
     generators = np.random.default_rng(seed).spawn(chains)
     tuning = Tuning(centre, _square_root(np.asarray(covariance, float)), len(centre) ** -0.25, 0.8)
+    tuning = tuning._replace(jumps=resembling(peaks) if peaks else None)
     last = np.tile(centre, (chains, 1))
 
     def run(label: str, **options: Any) -> Stretch:
-        one = partial(run_chain, log_density, data, tuning, **options)
+        one = partial(run_chain, log_density, data, tuning, fused=fused, **options)
         pairs = zip(last, generators, strict=True)
         if not parallel:
             return _stacked([one(*pair) for pair in pairs])
         with progress(label, chains) as advance:
             return _stacked([(done, advance(1))[0] for done in thread_map(lambda pair: one(*pair), pairs)])
 
-    posterior, gradients = None, 0
+    def with_jumps(seen: list[Positions]) -> Tuning:
+        flat = np.concatenate(seen, axis=1).reshape(-1, len(centre))
+        return tuning._replace(jumps=resembling(peaks, flat) if peaks else None, period=1)
+
+    posterior, gradients, seen = None, 0, []
     for windows, acceptance, thinning in _ATTEMPTS:
-        tuning = tuning._replace(target_acceptance=acceptance)
         if posterior is not None:
-            tuning = _rewhitened(tuning, posterior.positions)
+            seen = [posterior.positions]
+            tuning = _rewhitened(with_jumps(seen), posterior.positions)
+            # Shorter steps cure divergences, and only slow a chain that has none.
+            if posterior.divergences > diagnostics.MOST_DIVERGENT_SHARE / 2 * posterior.transitions:
+                tuning = tuning._replace(target_acceptance=acceptance)
         for window, length in enumerate(windows, start=1):
             warm = run("Warming up", draws=length, adapt=True)
             last, gradients = warm.positions[:, -1], gradients + int(warm.gradients.sum())
-            tuning = tuning._replace(step_size=float(np.median(warm.step_size)))
+            seen.append(warm.positions[:, length // 8 :])
+            tuning = with_jumps(seen)._replace(step_size=float(np.median(warm.step_size)))
             if window < len(windows):
-                tuning = _rewhitened(tuning, warm.positions[:, length // 5 :])
+                tuning = _rewhitened(tuning, np.concatenate(seen, axis=1))
+            elif posterior is None and peaks:
+                # Where most jumps are taken they give a fresh draw for far less work than NUTS.
+                rate = warm.jump_rate.mean()
+                tuning = tuning._replace(period=8 if rate > 0.6 else 3 if rate > 0.45 else 1)
         kept = run("Sampling", draws=draws, thinning=thinning)
         last, gradients = kept.positions[:, -1], gradients + int(kept.gradients.sum())
         posterior = _judged(kept, quantities, thinning, gradients)
@@ -160,10 +186,19 @@ def _rewhitened(tuning: Tuning, positions: Positions) -> Tuning:
 def _judged(kept: Stretch, quantities: Quantities, thinning: int, gradients: int) -> Posterior:
     values = {name: np.asarray(draws, float) for name, draws in quantities(kept.positions).items()}
     mixing = {name: found for name, draws in values.items() if (found := diagnostics.mixing(draws))}
-    divergences = int(kept.divergences.sum())
-    problem = diagnostics.shortfall(mixing, divergences / (kept.log_density.size * thinning))
+    transitions, divergences = int(kept.transitions.sum()), int(kept.divergences.sum())
+    problem = diagnostics.shortfall(mixing, divergences / transitions)
     if (kept.positions == kept.positions[:, :1]).all():
         problem = "no chain could leave its starting point"
     return Posterior(
-        kept.positions, kept.log_density, kept.diverging, values, mixing, problem, divergences, thinning, gradients
+        kept.positions,
+        kept.log_density,
+        kept.diverging,
+        values,
+        mixing,
+        problem,
+        transitions,
+        divergences,
+        thinning,
+        gradients,
     )

@@ -1,0 +1,172 @@
+"""One model fitted to one series, by sampling or by maximum likelihood."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+from jaxtyping import Float
+
+from popest_jax.epidemic.calibration import calibrate
+from popest_jax.epidemic.quantities import decided_by_prior, quantities
+from popest_jax.epidemic.search import climbed, find_peaks
+from popest_jax.epidemic.series import Series
+from popest_jax.epidemic.settings import Settings
+from popest_jax.epidemic.target import Target, inspect, log_density, log_scales
+from popest_jax.inference import nuts, wald
+from popest_jax.inference.laplace import Laplace, neighbours, slopes
+from popest_jax.inference.sandwich import Adjustment
+from popest_jax.results import Estimate
+
+Found = dict[str, np.ndarray]
+
+REMEDY = "Fix the infectious period with --fix, give tighter priors with --prior, or raise --draws."
+
+_KEPT_DRAWS = 4000
+_KEPT_DRAWS_IN_GROUP = 400
+_MOST_KEPT_TERMS = 2_000_000
+_LARGEST_ERROR = 10.0
+_VAGUE_LOG_ERROR = 0.5
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Estimation:
+    """`peak` and `sample` hold the output of `inspect` at the mode and over the uncertainty.
+
+    Attributes:
+        vague: the quantities that the data alone do not decide.
+        determined: whether `sample` spans all the uncertainty in the curve's parameters.
+        problem: why the fit did not converge, if it did not.
+    """
+
+    target: Target
+    estimates: Mapping[str, Estimate]
+    peak: Found
+    sample: Found
+    vague: Sequence[str]
+    problem: str | None
+    peaks: Sequence[Laplace]
+    posterior: nuts.Posterior | None = None
+    determined: bool = True
+
+    @property
+    def log_likelihood(self) -> float:
+        """At the maximum or, after sampling, at the posterior mode."""
+        return float(self.peak["log_likelihood"][0])
+
+
+def estimate(target: Target, series: Series, settings: Settings) -> Estimation:
+    return (_sampled if settings.method == "nuts" else _maximised)(target, series, settings)
+
+
+def _sample_size(target: Target, settings: Settings) -> int:
+    affordable = max(_KEPT_DRAWS_IN_GROUP, _MOST_KEPT_TERMS // len(target.counted.counts))
+    return min(
+        affordable, _KEPT_DRAWS if settings.alone or len(settings.models) > 1 else _KEPT_DRAWS_IN_GROUP
+    )
+
+
+def _stretch(adjustment: Adjustment, size: int) -> Float[np.ndarray, "coordinate coordinate"]:
+    """What calibration does to a distance from the mode."""
+    stretch, adjusted = np.eye(size), len(adjustment.centre)
+    stretch[:adjusted, :adjusted] = np.linalg.inv(adjustment.contraction)
+    return stretch
+
+
+def _sampled(target: Target, series: Series, settings: Settings) -> Estimation:
+    peaks = find_peaks(target, series)
+    mode = peaks[0].mode
+    peak = inspect(target, mode[None])
+    if settings.calibration:
+        here, adjustment = calibrate(target, mode)
+        target, stretch = dataclasses.replace(target, adjustment=adjustment), _stretch(here, len(mode))
+        peaks = climbed(target, [mode + stretch @ (other.mode - mode) for other in peaks])
+    start = peaks[0]
+    posterior = nuts.sample(
+        log_density,
+        target,
+        start.mode,
+        partial(quantities, target),
+        covariance=start.covariance,
+        peaks=peaks,
+        chains=settings.chains,
+        draws=settings.draws,
+        seed=settings.seed,
+        parallel=settings.alone,
+        fused=target.fused,
+    )
+    stride = -(-settings.chains * settings.draws // _sample_size(target, settings))
+    sample = inspect(target, posterior.positions[:, ::stride].reshape(-1, len(start.mode)))
+    vague = decided_by_prior(target, posterior.values)
+    problem = posterior.problem and f"The sampler did not converge: {posterior.problem}. {REMEDY}"
+    return Estimation(
+        target, posterior.estimates(settings.level), peak, sample, vague, problem, peaks, posterior
+    )
+
+
+def _maximised(target: Target, series: Series, settings: Settings) -> Estimation:
+    top, *others = find_peaks(target, series)
+    stretch = np.eye(len(top.mode))
+    if settings.calibration and top.converged:
+        stretch = _stretch(calibrate(target, top.mode)[0], len(top.mode))
+    # What the data cannot determine is judged before calibration, which only widens the rest.
+    plain = wald.uncertainty(top.information, largest_error=_LARGEST_ERROR)
+    spread = plain._replace(covariance=stretch @ plain.covariance @ stretch.T)
+    values = quantities(target, neighbours(top.mode))
+    estimates = {
+        name: _wald_on_log_scale(name, draws, spread, settings.level) for name, draws in values.items()
+    }
+    if "N" in estimates and estimates["N"].lower is not None:
+        estimates["N"] = _at_least_the_cases(target, top.mode, spread, series, settings.level)
+    vague = [
+        name
+        for name, found in estimates.items()
+        if found.standard_error is None or found.standard_error > _VAGUE_LOG_ERROR * (found.estimate or 0)
+    ]
+    generator = np.random.default_rng(settings.seed)
+    offsets = generator.multivariate_normal(
+        0 * top.mode, plain.covariance, _sample_size(target, settings), method="eigh"
+    )
+    sample = inspect(target, top.mode + offsets)
+    sample |= inspect(
+        target, top.mode + offsets @ stretch.T, [name for name in sample if name.startswith("log/")]
+    )
+    problem = (
+        "The likelihood has no maximum that the search could reach, as happens when the counts cannot tell "
+        "the rates apart. Fix the infectious period with --fix, or use --method nuts."
+    )
+    return Estimation(
+        target,
+        estimates,
+        inspect(target, top.mode[None]),
+        sample,
+        [name for name in vague if name != "cv"],
+        None if top.converged else problem,
+        [top, *others],
+        determined=all(estimates[name].lower is not None for name in ("beta", "gamma", "rho")),
+    )
+
+
+def _wald_on_log_scale(
+    name: str, values: Float[np.ndarray, " neighbour"], spread: wald.Uncertainty, level: float
+) -> Estimate:
+    logs = np.log(np.maximum(values, 1e-300))
+    value, error = float(values[0]), float(spread.standard_errors(slopes(logs))[0])
+    # A parameter that has run to the edge of its range no longer moves, but it is not known exactly.
+    if not error < _LARGEST_ERROR or (
+        name in ("nu", "cv", "reporting") and np.ptp(logs) > 0 and value < 1e-6
+    ):
+        return Estimate(value)
+    factor = float(np.exp(wald.normal_quantile(level) * error))
+    upper = min(value * factor, 1.0) if name in ("rho", "reporting") else value * factor
+    return Estimate(value, value / factor, upper, value * error)
+
+
+def _at_least_the_cases(
+    target: Target, mode: np.ndarray, spread: wald.Uncertainty, series: Series, level: float
+) -> Estimate:
+    """N's interval, found before it is cut at the number of cases, where its slope would vanish."""
+    found = _wald_on_log_scale("N", np.exp(log_scales(target, neighbours(mode))), spread, level)
+    limits = (found.estimate, found.lower, found.upper)
+    point, lower, upper = (None if value is None else max(value, series.cases) for value in limits)
+    return Estimate(point, lower, upper, found.standard_error)

@@ -1,0 +1,148 @@
+"""Priors on positive parameters: NumPyro's distributions, written as text or given as objects."""
+
+import ast
+import inspect
+import math
+import re
+from numbers import Real
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+from numpyro import distributions
+
+from popest_jax.errors import InputError, unknown
+
+FAMILIES = (
+    *("Beta", "Cauchy", "Chi2", "Exponential", "Gamma", "Gumbel", "HalfCauchy", "HalfNormal", "InverseGamma"),
+    *("Kumaraswamy", "Laplace", "Logistic", "LogNormal", "LogUniform", "Normal", "Pareto", "StudentT"),
+    *("TruncatedCauchy", "TruncatedNormal", "Uniform", "Weibull"),
+)
+_REAL_ARGUMENTS = ("loc", "low", "high")
+_WIDEST = (-120.0, 60.0)
+_POINTS = 4096
+
+
+class Prior(eqx.Module):
+    """A distribution cut to a parameter's range, as a density for the parameter's logarithm.
+
+    Attributes:
+        lower: with `upper`, the bounds of the logarithm.
+        power: -1 when the distribution is for the reciprocal, as the infectious period is for `gamma`.
+        centre: with `spread`, the mean and standard deviation of the logarithm.
+        deviation: the standard deviation of the parameter itself.
+    """
+
+    distribution: Any
+    lower: Any
+    upper: Any
+    power: Any
+    log_mass: Any
+    centre: Any
+    spread: Any
+    deviation: Any
+
+    def log_density(self, log_value: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
+        return _log_density(self.distribution, self.power * log_value) - self.log_mass
+
+
+@jax.jit
+def _log_density(distribution: Any, log_value: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
+    return distribution.log_prob(jnp.exp(log_value)) + log_value
+
+
+def prior_from(
+    distribution: Any, name: str, low: float = 0.0, high: float = math.inf, *, reciprocal: bool = False
+) -> Prior:
+    """Cut `distribution`, which is for the parameter or its reciprocal, to the parameter's range."""
+    support, power = distribution.support, -1.0 if reciprocal else 1.0
+    if distribution.batch_shape or distribution.event_shape or support.is_discrete:
+        raise InputError(f"The prior for {name} must be a continuous distribution of a single number.")
+    ends = np.array([getattr(support, "lower_bound", 0), getattr(support, "upper_bound", np.inf)], float)
+    with np.errstate(divide="ignore"):
+        own, allowed = np.sort(power * np.log(np.maximum(ends, 0))), np.log([low, high])
+    lower, upper = max(own[0], allowed[0]), min(own[1], allowed[1])
+    distribution = jax.tree.map(_as_float, distribution)
+    distribution._validate_args = False  # Rounding may put a value a hair outside the support.
+    start, stop, mass, centre, spread, deviation = max(lower, _WIDEST[0]), min(upper, _WIDEST[1]), 0, 0, 0, 0
+    # The midpoint rule, closing in on the mass so that a narrow prior is measured as well as a wide one.
+    for _ in range(4 if start < stop else 0):
+        step = (stop - start) / _POINTS
+        points = start + step * (np.arange(_POINTS) + 0.5)
+        logs = np.nan_to_num(np.asarray(_log_density(distribution, power * points)), nan=-np.inf)
+        weights = np.exp(logs - logs.max())
+        held = np.flatnonzero(weights > 1e-12)
+        start, stop = max(start, points[held[0]] - step), min(stop, points[held[-1]] + step)
+        mass, centre = step * weights.sum() * np.exp(logs.max()), np.average(points, weights=weights)
+        spread = np.sqrt(np.average((points - centre) ** 2, weights=weights))
+        deviation = np.sqrt(np.cov(np.exp(points), aweights=weights, ddof=0))
+        if spread > 20 * step:
+            break
+    if not (1e-12 < mass < 1.1 and spread > 1e-7):
+        raise InputError(
+            f"The prior for {name} has next to no mass or width between {low:g} and {high:g}, where {name} must "
+            "lie. Choose another, or use --fix for a known value."
+        )
+    return Prior(distribution, *np.array([lower, upper, power, np.log(mass), centre, spread, deviation]))
+
+
+def _as_float(leaf: Any) -> Any:
+    return np.asarray(leaf, float)
+
+
+def parse_number(text: object, option: str) -> float:
+    """A finite number, or a fraction such as 1/6."""
+    try:
+        if isinstance(text, Real) and not isinstance(text, bool):
+            value = float(text)
+        else:
+            top, slash, bottom = str(text).partition("/")
+            value = float(top) / (float(bottom) if slash else 1.0)
+    except (ValueError, ZeroDivisionError, OverflowError):
+        value = math.nan
+    if not math.isfinite(value):
+        raise InputError(f"{option} needs a number, such as 0.2 or 1/6, not {text!r}.")
+    return value
+
+
+def parse_distribution(text: object) -> Any:
+    """A NumPyro distribution from text such as `Gamma(0.2, rate=0.2)`. The text is never run."""
+    if isinstance(text, distributions.Distribution):
+        return text
+    written = str(text).strip()
+    try:
+        call = (
+            ast.parse(written, mode="eval").body if re.fullmatch(r"[\w .,=/()+-]{1,200}", written) else None
+        )
+    except (SyntaxError, ValueError):
+        call = None
+    if not isinstance(call, ast.Call):
+        raise InputError(f"Cannot read the prior {written[:80]!r}. Write it like Gamma(0.2, 0.2).")
+    name = ast.unparse(call.func).rpartition(".")[2]
+    family = next((family for family in FAMILIES if family.lower() == name.lower()), None)
+    if family is None:
+        raise unknown("distribution", name, FAMILIES)
+    build = getattr(distributions, family)
+    signature = inspect.signature(build.__init__ if inspect.isclass(build) else build)
+    accepted = [value for key, value in signature.parameters.items() if key not in ("self", "validate_args")]
+    usage = f"{family} takes {', '.join(value.name for value in accepted)}"
+
+    def number(node: ast.expr) -> float:
+        return parse_number(ast.unparse(node), f"The prior {written!r}")
+
+    try:
+        named = {str(keyword.arg): number(keyword.value) for keyword in call.keywords}
+        bound = inspect.Signature(accepted).bind(*map(number, call.args), **named)
+    except TypeError as error:
+        raise InputError(f"Cannot read the prior {written!r}: {error}. {usage}.") from error
+    bound.apply_defaults()
+    given = {key: value for key, value in bound.arguments.items() if value is not None}
+    signed = () if family == "LogUniform" else _REAL_ARGUMENTS
+    if bad := [key for key, value in given.items() if value <= 0 and key not in signed]:
+        raise InputError(f"In the prior {written!r}, {bad[0]} must be above zero. {usage}.")
+    if given.get("low", -math.inf) >= given.get("high", math.inf):
+        raise InputError(f"In the prior {written!r}, low must be below high. {usage}.")
+    return build(**{key: np.float64(value) for key, value in given.items()}, validate_args=False)

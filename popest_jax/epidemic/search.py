@@ -1,0 +1,83 @@
+"""The peaks of a density, from starting points spread over the plausible epidemics."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import Float
+
+from popest_jax.epidemic.dynamics import change_names
+from popest_jax.epidemic.series import Series
+from popest_jax.epidemic.target import Target, inspect, log_density
+from popest_jax.errors import EstimationError
+from popest_jax.inference.laplace import Laplace, laplace
+
+_CANDIDATES = 500
+_R0_BANDS = (1.0, 1.7, 3.5)
+_NEGLIGIBLE = 15.0
+
+
+def find_peaks(target: Target, series: Series) -> list[Laplace]:
+    """The distinct peaks, highest first.
+
+    There are often two, since the curve is symmetric both when R0 is near 1 and when it is very large.
+    """
+    candidates = _candidates(target, series)
+    found = inspect(target, candidates, ["log_density", "log/R0"])
+    heights, bands = found["log_density"], np.digitize(found["log/R0"], np.log(_R0_BANDS))
+    order = np.argsort(-heights)[: np.isfinite(heights).sum()]
+    if not len(order):
+        raise EstimationError(
+            "The model gives these data no probability anywhere that was tried. Check --fix and --prior."
+        )
+    best_by_band = order[np.unique(bands[order], return_index=True)[1]]
+    starts = np.union1d(order[:2], best_by_band) if "gamma" in target.coordinates.names else order[:3]
+    return climbed(target, candidates[starts])
+
+
+def climbed(target: Target, starts: Iterable[Float[np.ndarray, " coordinate"]]) -> list[Laplace]:
+    """The distinct peaks above these points, highest first, without those far below the highest."""
+    tops = [laplace(log_density, target, start, fused=target.fused) for start in starts]
+    peaks: list[Laplace] = []
+    # Of two that are as high as each other, prefer the one that converged.
+    for top in sorted(tops, key=lambda top: -top.value - 1e-3 * top.converged):
+        offsets = ((top.mode - peak.mode, peak.covariance) for peak in peaks)
+        distinct = all(offset @ np.linalg.solve(covariance, offset) > 1 for offset, covariance in offsets)
+        if not peaks or (distinct and top.log_mass > peaks[0].log_mass - _NEGLIGIBLE):
+            peaks.append(top)
+    return peaks
+
+
+def _candidates(target: Target, series: Series) -> Float[np.ndarray, "candidate coordinate"]:
+    # The same for every seed, so that the seed never decides which peak is found.
+    generator, coordinates = np.random.default_rng(0), target.coordinates
+    logs = {name: np.full(_CANDIDATES, value) for name, value in coordinates.fixed.items()}
+    for name, prior in coordinates.priors.items():
+        spread = min(prior.spread, 1.5) * (0.5 if name in change_names(coordinates.changes) else 1.0)
+        logs[name] = np.clip(generator.normal(prior.centre, spread, _CANDIDATES), prior.lower, prior.upper)
+    if "nu" in coordinates.names and "nu" in coordinates.floors:
+        logs["nu"] = np.maximum(logs["nu"], min(-2.0, coordinates.priors["nu"].upper))
+    first = "R0" if "R0" in logs else "beta"
+    log_r0 = logs[first] - (first == "beta") * logs["gamma"]
+    generation = sum(np.exp(-logs[name]) for name in coordinates.stages)
+    # Half the candidates grow about as fast, and peak about as late, as the series does.
+    matching = np.arange(_CANDIDATES) % 2 == 0
+    if first in coordinates.names:
+        growth = np.exp(generator.normal(0.4, 0.8, _CANDIDATES)) / series.spread
+        log_r0 = np.where(matching, np.log1p(growth * generation), np.clip(log_r0, -3, 4))
+    logs |= {
+        "R0": log_r0,
+        "beta": log_r0 + logs["gamma"],
+        "total": np.full(_CANDIDATES, np.log(series.cases)),
+    }
+    if "rho" in coordinates.names:
+        excess = np.maximum(np.expm1(log_r0), 0.01)
+        middle = np.average(series.middles, weights=np.nan_to_num(series.counts))
+        on_time = 2 * np.log(excess / (1 + excess)) - excess / generation * middle * generator.uniform(
+            0.5, 1.2, _CANDIDATES
+        )
+        logs["rho"] = np.where(matching, np.clip(on_time, -60, -0.5), logs["rho"])
+    candidates = np.zeros((_CANDIDATES, coordinates.size))
+    candidates[:, : len(coordinates.curve_names)] = coordinates.fold(logs, np).T
+    for name in set(coordinates.floors) & set(coordinates.names):
+        candidates[:, coordinates.names.index(name)] = logs[name] if name == "nu" else -1.0
+    return candidates
