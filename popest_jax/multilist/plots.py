@@ -108,7 +108,7 @@ def spread(ax: "Axes", sizes: Values, size: Estimate, what: str) -> None:
     ax.axvline(marks[0], color="C1", label="Estimate")
     for number, limit in enumerate(marks[1:]):
         ax.axvline(limit, color="C1", linestyle="--", label=None if number else "Limits")
-    beyond = np.count_nonzero((sizes < low) | (sizes > high))
+    beyond = int(np.count_nonzero((sizes < low) | (sizes > high)))
     ax.set(xlabel=_SIZE_LABEL + f" ({beyond:,} of {len(sizes):,} lie outside)" * (beyond > 0), ylabel=what)
     _whole_numbers(ax, "x", np.array([low, high]))
     ax.legend()

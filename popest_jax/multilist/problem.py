@@ -225,12 +225,15 @@ def _gram(
     small = np.argsort(np.bitwise_count(states), kind="stable")[:_SMALL_STATES]
     rows = np.union1d(small, np.flatnonzero(np.isin(states, first)))
     if isinstance(kernel, LogLinearKernel):
-        design = contains(states[rows[np.asarray(kernel.possible)[rows]]], sets)
+        cells = states[rows[np.asarray(kernel.possible)[rows]]]
+        design = contains(cells, sets).astype(float)
+        if model.heterogeneity == "darroch":  # Its column is the sum of all the pairs'.
+            design[:, 1] = (np.bitwise_count(cells) / n_lists) ** 2
     else:
         state, joined = np.nonzero(reach(model, kernel.grid)[1][rows])
         design = contains(states[rows[state]] | 1 << joined, sets) & (targets >> joined[:, None] & 1 == 1)
-    design = design.astype(np.float32)
-    return (design.T @ design).astype(float)
+    design = design.astype(float)
+    return design.T @ design
 
 
 def _independent(gram: Float[np.ndarray, "p p"], wanted: Mask) -> tuple[Mask, Float[np.ndarray, "p p"]]:

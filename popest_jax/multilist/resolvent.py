@@ -66,7 +66,7 @@ def _inflow(link: Link, before: Array) -> Array:
     """For each cell, the sum over its parents of the flow times the parent's row of `before`."""
     rows = before.reshape(len(before), -1)
     n_cells, n_parents = link.parents.shape
-    if n_parents == len(before):
+    if np.array_equal(link.parents[0], np.arange(len(before))):
         total = link.flows @ rows
     elif n_cells * len(before) <= _DENSE_ENTRIES:
         entries = np.full((n_cells, len(before)), link.parents.size)

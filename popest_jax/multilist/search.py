@@ -18,7 +18,7 @@ PerParameter = Float[np.ndarray, " parameter"]
 
 THRESHOLD = 0.02
 # With fewer unseen people than this, a fit has ruled them out altogether.
-NOBODY = 1e-6
+NOBODY = 1e-3
 
 _MOST_PROMISING = 3
 _SMALLEST_GAIN = 1e-7
@@ -36,7 +36,7 @@ class Models(NamedTuple):
     @classmethod
     def of(cls, fits: Fits, criterion: str, base: Fits) -> "Models":
         # A model that rules out the unseen is a freak of empty cells, unless the simplest does so too.
-        usable = fits.valid & ((fits.unseen > NOBODY) | (base.unseen <= NOBODY))
+        usable = fits.valid & ((fits.unseen > NOBODY * min(base.unseen, 20)) | (base.unseen <= NOBODY))
         values, size = (np.where(usable, part, np.inf) for part in (fits.criterion(criterion), fits.size))
         return cls(fits.mask, fits.log_likelihood, fits.n_parameters, values, size)
 

@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+
+from popest_jax import multilist
+
+QUICK = {"interval": "none", "diagnostics": False}
+
+
+@pytest.fixture(scope="module")
+def dependent():
+    return multilist.simulate(20_000, terms={"A:B": 0.7, "C:D": -0.5}).data
+
+
+@pytest.mark.parametrize("select", ["forward", "backward", "both", "accelerated", "threshold", "all"])
+def test_every_search_finds_the_true_terms(dependent, select):
+    found = multilist.fit(dependent, select=select, criterion="bic", **QUICK)
+    assert found.model["terms"] == ["A:B", "C:D"]
+    assert found.estimates["N"].estimate == pytest.approx(20_000, rel=0.01)
+    given = multilist.fit(dependent, terms=found.model["terms"], **QUICK)
+    assert found.log_likelihood == pytest.approx(given.log_likelihood, abs=1e-7)
+
+
+def test_the_trace_shows_each_step(dependent):
+    trace = multilist.fit(dependent, criterion="bic", **QUICK).tables["search"]
+    assert trace["change"].tolist() == ["start with no terms", "add A:B", "add C:D"]
+    assert trace["bic"].is_monotonic_decreasing
+
+
+@pytest.mark.parametrize("model", ["ctmc", "loglinear"])
+def test_no_neighbour_beats_the_accelerated_choice(model):
+    for seed in range(12):
+        data = multilist.simulate(300, terms={"A:B": 0.5}, seed=seed).data
+        models = multilist.fit(data, model=model, interval="none").tables["models"]
+        assert len(models) >= 7
+        assert models["difference"].min() == 0
+
+
+def test_given_terms_stay_and_higher_orders_keep_the_hierarchy():
+    data = multilist.simulate(
+        50_000, model="loglinear", terms={"A:B": 0.3, "A:C": 0.3, "B:C": 0.3, "A:B:C": 1}
+    )
+    options = {"terms": "A:D", "select": "both", "max_order": 3, "criterion": "bic"}
+    found = multilist.fit(data.data, model="loglinear", **options, **QUICK)
+    assert set(found.model["terms"]) == {"A:D", "A:B", "A:C", "B:C", "A:B:C"}
+    for terms in found.tables["models"]["terms"].str.split(", "):
+        assert "A:D" in terms
+        assert "A:B:C" not in terms or {"A:B", "A:C", "B:C"} <= set(terms)
+
+
+def test_directed_terms_with_ordered_and_absorbing_lists():
+    structure = {"ordered": "A,B", "absorbing": "D"}
+    data = multilist.simulate(2_000_000, terms={"A->C": 0.9}, **structure).data
+    found = multilist.fit(data, directed=True, criterion="bic", **structure, **QUICK)
+    assert found.model["terms"] == ["A->C"]
+    assert found.estimates["N"].estimate == pytest.approx(2_000_000, rel=0.002)
+    redundant = multilist.fit(data, terms=["A:B", "D->A", "A->C"], **structure, **QUICK)
+    assert redundant.aic == pytest.approx(found.aic)
+    assert any("A:B, D->A" in note for note in redundant.notes)
+
+
+def test_all_directed_models_are_distinct(three):
+    found = multilist.fit(three, select="all", directed=True, **QUICK)
+    assert len(found.tables["models"]) == 5**3
+
+
+@pytest.mark.parametrize("absorbing", [[], ["D"], ["B"]])
+def test_the_data_choose_the_absorbing_list(absorbing):
+    found = multilist.fit(multilist.simulate(3000, absorbing=absorbing).data, absorbing="auto", **QUICK)
+    evidence = found.tables["absorbing_evidence"]
+    assert found.model["absorbing"] == absorbing
+    assert set(evidence["absorbing"]) == {"(none)", "A", "B", "C", "D"}
+    assert evidence["bic"].iloc[0] == evidence["bic"].min() == pytest.approx(found.details["bic"])
+
+
+def test_the_comparison_shows_the_bias_of_ignoring_an_absorbing_list():
+    data = multilist.simulate(100_000, absorbing="D").data
+    found = multilist.fit(data, model=["ctmc", "loglinear"], absorbing="D", select="none")
+    sizes = found.tables["comparison"].set_index("model")["N"] / 100_000
+    assert (sizes["chain"], sizes["log-linear"]) == pytest.approx((1, 1.16), abs=0.01)
+    forced = multilist.fit(data, model="loglinear", absorbing="D", select="none", **QUICK)
+    assert forced.model["terms"] == ["A:D", "B:D", "C:D"]
+    assert sizes["log-linear, forced"] == pytest.approx(forced.estimates["N"].estimate / 100_000)
+
+
+@pytest.mark.parametrize("model", ["ctmc", "loglinear"])
+def test_latent_classes_remove_the_bias_of_heterogeneity(model):
+    data = multilist.simulate(1_000_000, model=model, class_factors=[0.5, 3]).data
+    assert multilist.fit(data, model=model, select="none", **QUICK).estimates["N"].estimate < 900_000
+    size = multilist.fit(data, model=model, classes=2, diagnostics=False).estimates["N"]
+    assert size.lower < size.estimate < size.upper
+    assert size.estimate == pytest.approx(1_000_000, rel=0.03)
+
+
+def test_classes_that_the_data_do_not_need_collapse_into_one():
+    pairs = {f"{a}:{b}": -0.2 for a, b in ["AB", "AC", "AD", "BC", "BD", "CD"]}
+    data = multilist.simulate(100_000, terms=pairs).data
+    plain, mixed = multilist.fit(data, select="none", **QUICK), multilist.fit(data, classes=2, **QUICK)
+    assert mixed.estimates["N"].estimate == pytest.approx(plain.estimates["N"].estimate)
+    assert any("Fewer than 2 classes" in note for note in mixed.notes)
+
+
+def test_windows_and_uniform_entry_recover_the_truth():
+    structure = {"absorbing": "D", "window": {"A": (0, 0.5), "D": (0.5, 1)}, "exposure": "uniform"}
+    data = multilist.simulate(1_000_000, **structure).data
+    found = multilist.fit(data, select="none", **structure, **QUICK)
+    assert found.estimates["N"].estimate == pytest.approx(1_000_000, rel=0.005)
+    rates = np.exp(found.tables["coefficients"]["estimate"][1:])
+    np.testing.assert_allclose(rates, [0.6, 0.5, 0.4, 0.5], rtol=0.02)
+
+
+def test_many_sparse_lists_on_a_cut_lattice_match_the_whole_one():
+    data = multilist.simulate(3000, rates=[0.03] * 7, terms={"A:B": 1.5, "F:G": 1.5}).data
+    found = multilist.fit(data, criterion="bic", interval="profile")
+    stepwise = multilist.fit(data, select="both", criterion="bic", **QUICK)
+    assert {"A:B", "F:G"} <= set(found.model["terms"]) == set(stepwise.model["terms"])
+    assert found.tables["residuals"]["pattern"].iloc[-1].startswith("(on more lists")
+    assert found.tables["residuals"]["expected"].sum() == pytest.approx(data["count"].sum())
+    plain = multilist.fit(data, select="none")
+    loglinear = multilist.fit(data, model="loglinear", select="none", diagnostics=False)
+    assert plain.estimates["N"].to_dict() == pytest.approx(loglinear.estimates["N"].to_dict(), rel=1e-4)
