@@ -74,7 +74,7 @@ def fit(
     sheet: common.Sheet = None,
     decimal: common.Decimal = None,
 ) -> None:
-    """Fit a register, CJS or multistate model. With --out, the same command continues a run that was cut short."""
+    """Fit a register, CJS or multistate model. With --out, a run that was cut short continues."""
     options = {name: value for name, value in locals().items() if name not in ("as_json", "out")}
     from popest_jax import register
 

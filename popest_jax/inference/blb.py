@@ -15,7 +15,14 @@ from jaxtyping import Array, Bool, Float, Int
 from popest_jax.inference.checkpoints import Arrays, Checkpoints
 from popest_jax.inference.directions import LBFGS, Matrix, Vector
 from popest_jax.inference.maximize import Settings, maximize, with_gradient
-from popest_jax.inference.partitioned import LogLikelihood, Sample, observed_information, side_by_side
+from popest_jax.inference.partitioned import (
+    BY_UNIT,
+    GRADIENT,
+    LogLikelihood,
+    Sample,
+    derivatives,
+    side_by_side,
+)
 from popest_jax.inference.wald import normal_quantile, uncertainty
 from popest_jax.inference.workers import Workers
 from popest_jax.progress import progress
@@ -27,9 +34,11 @@ _BLOCK = 50
 _TOLERANCE_PER_PARAMETER = 4e-4
 # A unit that would carry this share of a subset's information about a quantity is not left to chance.
 _INFLUENTIAL_SHARE = 0.1
-# How far a subset's standard error, or a limit's distance, may stray from what the curvature leads one to expect.
+# How far a subset's standard error, or a limit's distance, may stray from what the curvature leads one to
+# expect.
 _MOST_STRAY = 4.0
 _MOST_FAILED = 0.05
+_LONGEST_GUESS = 1.0
 
 
 class Subset(NamedTuple):
@@ -97,32 +106,49 @@ def fit_resamples(
     start: Vector,
     basis: Matrix,
     resamples: Sample,
+    guesses: Float[Array, "resample parameter"],
     tolerance: float,
 ) -> Float[Array, "resample parameter"]:
     """The optimum minus `start` under each row of weights, `together` at a time under `vmap`.
 
-    The search runs along the columns of `basis`, each about one standard error long, so that its first step
-    is Newton's. A row of zeros is skipped; it gives NaN, as does a search that fails.
+    Each search runs from its guess along the columns of `basis`, each about one standard error long, so that
+    its first step is Newton's. A row of zeros is skipped; it gives NaN, as does a search that fails.
     """
     settings = Settings(LBFGS, tolerance=tolerance, max_evaluations=150, max_step=30.0)
 
-    def fit(weights: Array) -> Vector:
-        def shifted(along: Vector) -> Array:
-            return log_likelihood(start + jnp.dot(basis, along, precision="highest"), resamples.data, weights)
+    def fit(row: tuple[Array, Vector]) -> Vector:
+        weights, guess = row
 
-        search = maximize(with_gradient(shifted), jnp.zeros_like(start), settings, skip=~weights.any())
-        return jnp.where(search.converged, jnp.dot(basis, search.trial, precision="highest"), jnp.nan)
+        def shift(along: Vector) -> Vector:
+            return guess + jnp.dot(basis, along, precision="highest")
 
-    return jax.lax.map(fit, resamples.weights, batch_size=together)
+        objective = with_gradient(lambda along: log_likelihood(start + shift(along), resamples.data, weights))
+        search = maximize(objective, jnp.zeros_like(start), settings, skip=~weights.any())
+        return jnp.where(search.converged, shift(search.trial), jnp.nan)
+
+    return jax.lax.map(fit, (resamples.weights, guesses), batch_size=together)
 
 
 def _fit_block(
-    log_likelihood: LogLikelihood, sample: Sample, start: np.ndarray, basis: np.ndarray, weights: np.ndarray
+    log_likelihood: LogLikelihood,
+    sample: Sample,
+    start: np.ndarray,
+    basis: np.ndarray,
+    weights: np.ndarray,
+    effects: np.ndarray | None = None,
 ) -> np.ndarray:
+    """`effects` holds each unit's first-order effect on the estimate, so a step is one matrix product."""
     padded = np.zeros((_BLOCK, *np.shape(sample.weights)))
     padded[: len(weights)] = weights.reshape(-1, *padded.shape[1:])
+    guesses = np.zeros((_BLOCK, len(start)))
+    if effects is not None:
+        guesses[: len(weights)] = weights @ effects.T
+        # A long step has left the region where the first order holds, and needs the line search.
+        guesses[np.abs(guesses).max(axis=1) > _LONGEST_GUESS] = 0
     together, tolerance = side_by_side(sample.data, _BLOCK), _TOLERANCE_PER_PARAMETER * len(start)
-    found = fit_resamples(log_likelihood, together, start, basis, Sample(sample.data, padded), tolerance)
+    found = fit_resamples(
+        log_likelihood, together, start, basis, Sample(sample.data, padded), guesses, tolerance
+    )
     return np.asarray(found, float)[: len(weights)]
 
 
@@ -133,13 +159,14 @@ def _resample(
     stream: list[int],
     count: int,
     sample: Sample,
+    effects: np.ndarray | None = None,
 ) -> np.ndarray:
     weights = np.asarray(sample.weights, float).ravel()
     held = np.flatnonzero(weights)  # Padding must not move the random stream.
     drawn = np.zeros((count, len(weights)))
     shares = weights[held] / weights.sum()
     drawn[:, held] = np.random.default_rng(stream).multinomial(round(weights.sum()), shares, count)
-    return _fit_block(log_likelihood, sample, start, basis, drawn)
+    return _fit_block(log_likelihood, sample, start, basis, drawn, effects)
 
 
 def _block_sizes(replicates: int) -> list[int]:
@@ -162,14 +189,16 @@ def _little(
 ) -> Arrays:
     sample = Sample(jax.device_put(sample.data), sample.weights)
     own = estimate + _fit_block(log_likelihood, sample, estimate, basis, np.asarray(sample.weights)[None])[0]
-    information = observed_information(log_likelihood, own, sample, rough=True)
+    hessian, scores = derivatives(log_likelihood, own, sample, (GRADIENT, BY_UNIT), "forward")
+    information = -(hessian + hessian.T) / 2
     if not np.isfinite(information).all():
         return np.full((replicates, len(own)), np.nan), np.full_like(information, np.nan)
     values, vectors = np.linalg.eigh(basis.T @ information @ basis)
     axes = basis @ vectors
     steps = axes / np.sqrt(np.maximum(values, _MOST_STRAY**-2))
+    effects = steps @ steps.T @ scores
     blocks = [
-        _resample(log_likelihood, own, steps, [*stream, block], count, sample)
+        _resample(log_likelihood, own, steps, [*stream, block], count, sample, effects)
         for block, count in enumerate(_block_sizes(replicates))
     ]
     return np.concatenate(blocks), (axes / np.maximum(values, 1e-6)) @ axes.T

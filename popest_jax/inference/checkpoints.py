@@ -35,12 +35,12 @@ class Checkpoints:
         self,
         folder: PathLike | None = None,
         subject: Mapping[str, Any] | None = None,
-        settings: Mapping[str, Any] | None = None,
+        settings: Any = None,
         overwrite: bool = False,
     ) -> None:
         self._folder = None if folder is None else Path(folder).expanduser()
         self._subject = {name: digest(value) for name, value in (subject or {}).items()}
-        self._salt = [FORMAT, __version__, self._subject, dict(settings or {})]
+        self._salt = [FORMAT, __version__, self._subject, digest(settings)]
         if self._folder is not None:
             self._claim(self._folder, overwrite)
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from popest_jax.inference.directions import Vector
 from popest_jax.inference.workers import Workers
-from popest_jax.runtime import batch_size
+from popest_jax.runtime import batch_size, has_float64
 
 # (params, data, weights) -> the sum over units of weight times log-likelihood. It must be hashable and,
 # to reach another process, defined at the top of a module.
@@ -20,6 +20,10 @@ LogLikelihood = Callable[[Vector, Any, Float[Array, "*unit"]], Float[Array, ""]]
 
 # Working memory of one evaluation, as a multiple of the size of its data.
 _WORKSPACE = 24
+GRADIENT, BY_UNIT = 1, 2
+
+Method = Literal["exact", "central", "forward"]
+Rows = Float[np.ndarray, "parameter output"]
 
 
 class Sample(NamedTuple):
@@ -63,48 +67,55 @@ def value_and_gradient(
 
 
 def _differences(
-    log_likelihood: LogLikelihood, params: np.ndarray, sample: Sample, output: int, central: bool
-) -> Float[np.ndarray, "parameter output"]:
-    """Derivatives of one output of `_evaluate`. They take as long as exact ones, and need no other program."""
+    log_likelihood: LogLikelihood, params: np.ndarray, sample: Sample, outputs: tuple[int, ...], central: bool
+) -> list[Rows]:
+    """Derivatives of some outputs of `_evaluate`. They need float64, but no other program."""
     sample = jax.device_put(sample)
-    step = float(jnp.finfo(float).eps) ** (1 / 3 if central else 0.4)
+    step = float(np.finfo(float).eps) ** (1 / 3 if central else 0.4)
 
-    def at(points: np.ndarray) -> np.ndarray:
+    def at(points: np.ndarray) -> list[np.ndarray]:
         # Nothing is fetched until everything is queued, so a device never waits for the host.
-        return np.array(
-            jax.device_get([_evaluate(log_likelihood, point, sample)[output] for point in points]), float
-        )
+        queued = (_evaluate(log_likelihood, point, sample) for point in points)
+        found = [[result[output] for output in outputs] for result in queued]
+        return [np.array(rows) for rows in zip(*jax.device_get(found), strict=True)]
 
     steps = step * np.eye(len(params))
-    if central:
-        return (at(params + steps) - at(params - steps)) / (2 * step)
-    return (at(params + steps) - at(params[None])) / step
+    pairs = zip(at(params + steps), at(params - steps if central else params[None]), strict=True)
+    return [(ahead - behind) / (2 * step if central else step) for ahead, behind in pairs]
 
 
-def observed_information(
-    log_likelihood: LogLikelihood, params: np.ndarray, sample: Sample, rough: bool = False
-) -> Float[np.ndarray, "parameter parameter"]:
-    """Minus the Hessian, to about ten digits in float64; `rough` gives six in half the time."""
-    rows = _differences(log_likelihood, params, sample, 1, central=not rough)
-    return -(rows + rows.T) / 2
-
-
-@partial(jax.jit, static_argnums=0)
-def _exact_scores(
-    log_likelihood: LogLikelihood, params: Vector, sample: Sample
-) -> Float[Array, "parameter unit"]:
-    _, along = jax.linearize(lambda point: jax.grad(log_likelihood, 2)(point, *sample).ravel(), params)
+@partial(jax.jit, static_argnums=(0, 3))
+def _exact(
+    log_likelihood: LogLikelihood, params: Vector, sample: Sample, outputs: tuple[int, ...]
+) -> list[Array]:
+    """The same by forward differentiation, a few parameters at a time to bound the memory."""
+    slopes = jax.grad(log_likelihood, tuple(0 if output == GRADIENT else 2 for output in outputs))
+    _, along = jax.linearize(lambda point: [part.ravel() for part in slopes(point, *sample)], params)
     axes = jnp.eye(len(params), dtype=params.dtype)
     return jax.lax.map(along, axes, batch_size=side_by_side(sample.data, len(params)))
 
 
+def derivatives(
+    log_likelihood: LogLikelihood,
+    params: np.ndarray,
+    sample: Sample,
+    outputs: tuple[int, ...],
+    method: Method,
+) -> list[Rows]:
+    """The Hessian for `GRADIENT`, and each unit's score for `BY_UNIT`.
+
+    Central differences give about ten digits, and forward ones six in half the time. Exact scores take half
+    that time again, but need a program of their own; in float32 everything is exact.
+    """
+    if method == "exact" or not has_float64():
+        return [np.asarray(rows, float) for rows in _exact(log_likelihood, params, sample, outputs)]
+    return _differences(log_likelihood, params, sample, outputs, method == "central")
+
+
 def _scores(
-    log_likelihood: LogLikelihood, params: np.ndarray, influence: np.ndarray, sample: Sample, rough: bool
+    log_likelihood: LogLikelihood, params: np.ndarray, influence: np.ndarray, sample: Sample, method: Method
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    if rough:
-        scores = _differences(log_likelihood, params, sample, 2, central=False)
-    else:
-        scores = np.asarray(_exact_scores(log_likelihood, params, sample), float)
+    (scores,) = derivatives(log_likelihood, params, sample, (BY_UNIT,), method)
     weights = np.asarray(sample.weights, float)
     squared = np.square(influence @ scores) * (weights.ravel() > 0)
     scores = scores * np.sqrt(weights.ravel())
@@ -132,18 +143,19 @@ class Partitioned:
         values, gradients = zip(*self._each(value_and_gradient, params), strict=True)
         return float(_total(values)), _total(gradients)
 
-    def information(self, params: ArrayLike, rough: bool = False) -> Float[np.ndarray, "parameter parameter"]:
-        return _total(self._each(observed_information, params, rough=rough))
+    def information(self, params: ArrayLike, method: Method = "central") -> Rows:
+        """Minus the Hessian."""
+        hessian = _total(
+            rows[0] for rows in self._each(derivatives, params, outputs=(GRADIENT,), method=method)
+        )
+        return -(hessian + hessian.T) / 2
 
     def scores(
-        self, params: ArrayLike, influence: Float[ArrayLike, "quantity parameter"], rough: bool = False
+        self, params: ArrayLike, influence: Float[ArrayLike, "quantity parameter"], method: Method
     ) -> Scores:
-        """`influence` turns a unit's score into its effect on each quantity.
-
-        Exact scores take half the time of `rough` ones, but need a program of their own.
-        """
+        """`influence` turns a unit's score into its effect on each quantity."""
         outer, by_unit, by_quantity = 0.0, [], 0.0
-        for found in self._each(_scores, params, influence, rough=rough):
+        for found in self._each(_scores, params, influence, method=method):
             outer = outer + found[0]
             by_unit.append(found[1])
             by_quantity = np.maximum(by_quantity, found[2])

@@ -1,7 +1,7 @@
 """Maximum likelihood over partitions: rounds of L-BFGS, each preconditioned by a fresh information matrix.
 
-A pass over the data is cheap beside an information matrix, so a round takes many passes. Convergence is judged
-by the matrix at the end, never by what L-BFGS believes.
+A pass over the data is cheap beside an information matrix, so a round takes many passes. Convergence is
+judged by the matrix at the end, never by what L-BFGS believes.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from jaxtyping import Float
 from popest_jax.inference.checkpoints import Arrays, Checkpoints
 from popest_jax.inference.directions import LBFGS
 from popest_jax.inference.maximize import Evaluation, Settings, maximize_on_host
-from popest_jax.runtime import has_float64
+from popest_jax.runtime import has_float64, padded_size
 
 Vector = Float[np.ndarray, " parameter"]
 Matrix = Float[np.ndarray, "parameter parameter"]
@@ -59,14 +59,22 @@ def climb(
 ) -> Arrays:
     """One round. Returns the best point, with its value and gradient."""
 
+    size = len(start)
+    # Idle parameters fill the vector up, so that models of a similar size share the optimiser's program.
+    spare = padded_size(size, 32) - size
+    padded = np.pad(preconditioner, (0, spare)) + np.diag(np.arange(size + spare) >= size)
+
     def evaluate(params: Vector) -> Evaluation:
-        return Evaluation(*objective(np.asarray(params, float)), preconditioner)  # pyright: ignore
+        value, gradient = objective(np.asarray(params, float)[:size])
+        return Evaluation(np.float64(value), np.pad(gradient, (0, spare)), padded)  # pyright: ignore
 
     tolerance = tolerance if has_float64() else max(tolerance, _FLOAT32_DECREMENT / 100)
-    search = maximize_on_host(evaluate, start, Settings(LBFGS, tolerance=tolerance, max_evaluations=passes))  # pyright: ignore
-    return tuple(
-        np.asarray(part, float) for part in (search.params, search.value, search.evaluation.gradient)
+    settings = Settings(LBFGS, tolerance=tolerance, max_evaluations=passes)
+    search = maximize_on_host(evaluate, np.pad(start, (0, spare)), settings)  # pyright: ignore
+    params, gradient = (
+        np.asarray(part, float)[:size] for part in (search.params, search.evaluation.gradient)
     )
+    return params, np.asarray(search.value, float), gradient
 
 
 def maximize_in_rounds(

@@ -4,8 +4,8 @@ from popest_jax.register.api import apply, fit
 from popest_jax.register.engine import Data
 from popest_jax.register.fitted import FittedModel, load, save
 from popest_jax.register.models import CaptureModel, RegisterModel
-from popest_jax.register.prepare import Problem, build
 from popest_jax.register.probabilities import predict
+from popest_jax.register.problem import Problem, build
 from popest_jax.register.simulation import RegisterSimulation, simulate
 from popest_jax.register.spec import Spec
 

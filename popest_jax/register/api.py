@@ -16,14 +16,14 @@ from popest_jax.options import LEVEL, SEED, check_level, check_seed
 from popest_jax.register import outputs, wording
 from popest_jax.register.disclosure import Disclosure
 from popest_jax.register.engine import weighted_log_likelihood
-from popest_jax.register.estimate import Found, default_starts, estimate
+from popest_jax.register.estimate import Found, estimate
 from popest_jax.register.findings import Reading
 from popest_jax.register.fitted import FittedModel, ModelLike, as_model, save
 from popest_jax.register.intervals import infer
 from popest_jax.register.panel import Panel
 from popest_jax.register.plan import Plan, check_outputs, check_precision
 from popest_jax.register.prepare import Prepared, prepare
-from popest_jax.register.probabilities import Profile, profile_values
+from popest_jax.register.probabilities import Profile
 from popest_jax.register.reduced import compare_models, reduced_specs
 from popest_jax.register.spec import SpecLike, as_spec
 from popest_jax.register.steps import People
@@ -97,21 +97,9 @@ def fit(
         origin, reading = provenance(table, {}), outputs.read(table, spec, wanted)
         del table  # A register's text can take more memory than all that follows.
         prepared = prepare(reading.people, reading.notes)
-        people, structure = prepared.people, prepared.structure
-        plan = plan.for_data(
-            int(people.counts.sum()),
-            int(people.lengths.sum()),
-            len(structure.names),
-            default_starts(structure),
-        )
-        for given in wanted.profiles:
-            profile_values(structure, given)
-        settings = {
-            "starts": plan.starts,
-            "seed": plan.seed,
-            "precision": precision,
-            "blb": plan.interval in ("blb", "none"),
-        }
+        outputs.check_early(prepared, wanted)
+        plan = plan.for_data(prepared.people, prepared.structure)
+        settings = [plan.starts, plan.seed, plan.needs_hessian, precision, list(reading.left_out["id"])]
         store = Checkpoints(checkpoints, subject, settings, overwrite)
         options = plan.to_dict() | wanted.to_dict() | {"compare": compare, "precision": precision}
         origin |= {"options": options, "spec": spec.to_dict()}
@@ -133,9 +121,7 @@ def _fit(
 ) -> Result:
     assert plan.starts
     whole = Partitioned(weighted_log_likelihood, workers.share(prepared.partitions), workers)
-    found = estimate(
-        prepared, whole, plan.starts, plan.seed, store, exact=plan.interval not in ("blb", "none")
-    )
+    found = estimate(prepared, whole, plan.starts, plan.seed, store, exact=plan.needs_hessian)
     if not found.optimum.converged:
         raise _not_converged(prepared, found, plan, reading.notes, origin)
     inference = infer(prepared, whole, found, plan, store)
@@ -153,7 +139,8 @@ def _fit(
     if found.agreeing_starts == 1 < plan.starts:
         notes.insert(
             0,
-            f"Only one of {plan.starts} starts reached this optimum, so a better one may exist. Raise --starts.",
+            f"Only one of {plan.starts} starts reached this optimum, so a better one may exist. Raise "
+            "--starts.",
         )
     result = outputs.assemble(
         model,
@@ -188,7 +175,8 @@ def _not_converged(
     )
     furthest = structure.names[int(np.abs(found.optimum.params).argmax())]
     return ConvergenceError(
-        f"The fit did not converge; {furthest} had moved furthest. Simplify the formulas, use fewer classes, or raise --starts.",
+        f"The fit did not converge; {furthest} had moved furthest. Simplify the formulas, use fewer "
+        "classes, or raise --starts.",
         result,
     )
 
@@ -230,6 +218,7 @@ def apply(
         reading = outputs.read(table, fitted.spec, wanted)
         del table
         prepared = prepare(_as_fitted(reading, fitted), reading.notes, fitted.structure)
+        outputs.check_early(prepared, wanted)
         tables, notes, value = outputs.tabulate(prepared, reading, fitted, wanted, level, seed, workers)
     notes = ["The model was applied as it was fitted, not fitted to these data.", *notes, *reading.notes]
     origin["fitted_to"] = fitted.provenance.get("input")
@@ -241,12 +230,14 @@ def _as_fitted(reading: Reading, fitted: FittedModel) -> People:
     people, structure = reading.people, fitted.structure
     if people.states != structure.states:
         raise InputError(
-            f"The model has the states {', '.join(structure.states)}, and these data {', '.join(people.states)}."
+            f"The model has the states {', '.join(structure.states)}, and these data "
+            f"{', '.join(people.states)}."
         )
     if not isinstance(people, Panel):
         return people
     if people.removes_at_once and not structure.removes_at_once:
         raise InputError(
-            "These data have removals in the year after a sure sign of life, which the model never met. Fit it again."
+            "These data have removals in the year after a sure sign of life, which the model never met. "
+            "Fit it again."
         )
     return dataclasses.replace(people, removes_at_once=structure.removes_at_once)

@@ -78,7 +78,8 @@ class Basis:
         places = np.append(pd.Index(self.levels[label]).get_indexer(values.categories), -1)[values.codes]
         if (places < 0).any():
             raise InputError(
-                f"{label} has the level {first_few(map(repr, values[places < 0].unique()))}, for which the model of "
+                f"{label} has the level {first_few(map(repr, values[places < 0].unique()))}, for which the "
+                "model of "
                 f"{self.name} has no coefficient. Its levels are {first_few(self.levels[label], limit=20)}."
             )
         return places
@@ -113,7 +114,8 @@ def learn_basis(name: str, formula: Formula, parts: Sequence[Scored], notes: lis
     kept, scaling = _independent_columns(full, parts)
     if dropped := [full.label(column) for place, column in enumerate(columns) if place not in kept]:
         notes.append(
-            f"Dropped from {name}, since the rows that score it cannot estimate them: {first_few(dropped, limit=12)}."
+            f"Dropped from {name}, since the rows that score it cannot estimate them: "
+            f"{first_few(dropped, limit=12)}."
         )
     if not kept:
         raise InputError(f"The formula for {name} has no column that can be estimated. Give it an intercept.")
@@ -138,6 +140,11 @@ def _levels(label: str, parts: Sequence[Scored]) -> tuple[list[str], list[str]]:
     ]
 
 
+def _triangle(matrix: np.ndarray) -> np.ndarray:
+    """A small matrix whose columns have the same lengths and angles."""
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
+
+
 def _independent_columns(basis: Basis, parts: Sequence[Scored]) -> tuple[list[int], np.ndarray]:
     """Keep each column that the earlier ones do not reproduce, then centre and scale those that are not 0/1.
 
@@ -147,7 +154,7 @@ def _independent_columns(basis: Basis, parts: Sequence[Scored]) -> tuple[list[in
     triangle, nonzero, binary = np.zeros((0, width)), np.zeros(width), np.ones(width, bool)
     for part in parts:
         matrix = basis.matrix(part)
-        triangle = np.linalg.qr(np.vstack([triangle, matrix * np.sqrt(part.steps)[:, None]]), mode="r")
+        triangle = _triangle(np.vstack([triangle, matrix * np.sqrt(part.steps)[:, None]]))
         nonzero += part.steps @ (matrix != 0)
         binary &= ((matrix == 0) | (matrix == 1)).all(axis=0)
     kept, span = [], np.zeros((len(triangle), 0))
@@ -158,7 +165,7 @@ def _independent_columns(basis: Basis, parts: Sequence[Scored]) -> tuple[list[in
             kept.append(place)
             span = np.column_stack([span, rest / np.linalg.norm(rest)])
     order = np.argsort(~binary[kept], kind="stable")
-    factor = np.linalg.qr(triangle[:, kept][:, order], mode="r")
+    factor = _triangle(triangle[:, kept][:, order])
     whitening = np.linalg.inv(factor) * np.sign(np.diag(factor)) * np.sqrt(nonzero[kept][order])
     scaling = np.empty_like(whitening)
     scaling[np.ix_(order, order)] = np.where(binary[kept][order], np.eye(len(kept)), whitening)

@@ -10,7 +10,7 @@ from popest_jax.options import check_count
 
 @dataclasses.dataclass(frozen=True)
 class Disclosure:
-    """Counts above zero and below `min_cell` are withheld. The rest are rounded to a multiple of `round_to`."""
+    """Counts between zero and `min_cell` are withheld, and the rest rounded to a multiple of `round_to`."""
 
     min_cell: int | None = None
     round_to: int | None = None

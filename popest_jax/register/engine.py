@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from popest_jax.register.recursion import LOG_ZERO, Lanes, stretch_totals, take
 
@@ -32,7 +32,7 @@ class Terms(NamedTuple):
 
 
 class Symbols(NamedTuple):
-    """The distinct steps of the stretches. A stretch's first step leads from state 0, whatever it stands for."""
+    """The distinct steps of the stretches. In a stretch's first step, row 0 stands for the known state."""
 
     move: Int[Array, "symbol state state"]
     show: Int[Array, "symbol state"]

@@ -28,7 +28,8 @@ from popest_jax.register.prepare import Prepared, weighted_samples
 _SUBSAMPLE_STEPS = 2**17
 # Steps times parameters up to which minus the Hessian takes only seconds.
 _HESSIAN_WORK = 6e7
-# The starts are held by a weak prior, since a subsample can drive a rare probability to 0, where it would stick.
+# The starts are held by a weak prior, since a subsample can drive a rare probability to 0, where it would
+# stick.
 _PRIOR_PRECISION = 1 / 25
 _SAME_OPTIMUM = 0.05
 
@@ -68,7 +69,7 @@ def estimate(
     scores: list[Scores] = []
 
     def outer_product(params: Vector) -> Matrix:
-        scores[:] = [whole.scores(params, influence_matrix(structure, rough))]
+        scores[:] = [whole.scores(params, influence_matrix(structure, rough), "exact")]
         return scores[0].outer
 
     with progress("Passes over the data") as advance:
@@ -102,14 +103,14 @@ def _best_start(prepared: Prepared, whole: Partitioned, starts: int, seed: int) 
     prior = _PRIOR_PRECISION * np.eye(len(centre))
 
     def curvature(params: Vector) -> Matrix:
-        return positive(part.information(params, rough=True), _PRIOR_PRECISION) + prior
+        return positive(part.information(params, "forward"), _PRIOR_PRECISION) + prior
 
     with progress("Starts", starts + 1) as advance:
         # Classes that start apart from a poor fit soon leave one of them empty, so they first move as one.
         tie = _tying(structure)
         tied = partial(_through, _penalised(part.value_and_gradient, centre), tie)
         first = tie @ climb(tied, centre, curvature(centre), 1e-2, 25)[0]
-        hessian = part.information(first, rough=True)
+        hessian = part.information(first, "forward")
         information = positive(hessian, _PRIOR_PRECISION) + prior
         first = tie @ climb(tied, first, information, 1e-2, 40)[0]
         points = _starting_points(structure, first, hessian, starts, seed)
@@ -172,7 +173,7 @@ def _penalised(objective: Objective, centre: Vector) -> Objective:
     def held(params: Vector) -> tuple[float, Vector]:
         value, gradient = objective(params)
         away = params - centre
-        return value - _PRIOR_PRECISION * (away @ away) / 2, gradient - _PRIOR_PRECISION * away
+        return value - _PRIOR_PRECISION * float(away @ away) / 2, gradient - _PRIOR_PRECISION * away
 
     return held
 

@@ -11,7 +11,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,8 @@ _MAX_TOKENS = 400
 _MAX_TERMS = 4096
 
 _TOKEN = re.compile(
-    r"""\s*(`[^`]+`|"[^"\\]*"|'[^'\\]*'|[^\W\d][\w.]*|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|\*\*|\S)"""
+    r"""\s*(`[^`]+`|"[^"\\]*"|'[^'\\]*'|[^\W\d][\w.]*|"""
+    r"""(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|\*\*|\S)"""
 )
 _NAME = re.compile(r"`.+`|[^\W\d][\w.]*", re.DOTALL)
 _MATH = {"log": np.log, "sqrt": np.sqrt, "exp": np.exp, "I": np.positive}
@@ -38,14 +39,14 @@ _ARITHMETIC = {
 _OPERATORS = ("+", "-", "*", ":", "/", "(", ")", "0", "1")
 
 # Numbers, or categories whose order is that of the levels.
-Values = np.ndarray | pd.Categorical
+Values: TypeAlias = "np.ndarray | pd.Categorical[Any]"
 # A column is the product of its factors: each a number, or the indicator of one level.
 Column = tuple[tuple[str, str | None], ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Factor:
-    """A variable, or a function of variables. `as_levels` is set by C(), which may also name the `baseline`."""
+    """A variable, or a function of variables. C() sets `as_levels`, and may name the `baseline`."""
 
     label: str
     variables: tuple[str, ...]

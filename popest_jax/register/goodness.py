@@ -7,11 +7,11 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from popest_jax.register import transitions as kinds
+from popest_jax.register.encoding import Encoded
 from popest_jax.register.histories import Histories
 from popest_jax.register.layout import move_cells
 from popest_jax.register.models import Patterns, bits
 from popest_jax.register.panel import Panel, among, is_listed, running_registers
-from popest_jax.register.prepare import Encoded
 from popest_jax.register.states import Posterior, filtered_before
 from popest_jax.register.transitions import ABROAD, DEAD, PRESENT
 
@@ -91,7 +91,7 @@ def register_rows(
                 if running >> place & 1:
                     holds = everything >> place & 1 == 1
                     yield "register", name, time, observed[holds].sum(), expected[holds].sum()
-            for pattern in shown[shown & running == shown]:
+            for pattern in map(int, shown[shown & running == shown]):
                 name = " + ".join(name for place, name in enumerate(spec.registers) if pattern >> place & 1)
                 yield "pattern", name or "(no register)", time, observed[pattern], expected[pattern]
             if len(shown) < len(everything):
@@ -135,7 +135,7 @@ def capture_rows(animals: Histories, encoded: Encoded, found: Posterior) -> Iter
 
 
 def goodness_table(rows: list[Row], times: range) -> pd.DataFrame:
-    """Add up the parts' rows. The residual treats a count as Poisson, which understates it for a common one."""
+    """Add up the parts' rows. The residual takes a count as Poisson, so a common one's is too small."""
     frame = pd.DataFrame(rows, columns=["kind", "name", "time", "observed", "expected"])
     frame = frame.groupby(["time", "kind", "name"], sort=False, as_index=False).sum()
     frame = frame[(frame["expected"] > 1e-9) | (frame["observed"] > 0)].sort_values("time", kind="stable")

@@ -154,7 +154,7 @@ def _read_captures(table: Table, spec: Spec) -> tuple[Int[np.ndarray, "animal oc
         remedy = (
             'Write 0, 1 or . (not surveyed); with model = "multistate", a digit or letter for each state.'
         )
-        raise table.fault(name, stray[text.codes], "holds an unknown mark", remedy)
+        raise table.fault(name, np.asarray(stray)[text.codes], "holds an unknown mark", remedy)
     if not 1 <= len(states) <= MAX_STATES:
         raise InputError(
             f"Histories need from 1 to {MAX_STATES} states, and {name!r} has: {first_few(states) or 'none'}."
@@ -168,7 +168,8 @@ def _read_counts(table: Table, spec: Spec, factors: list[Factor]) -> Float[np.nd
         is_covariate = any(name_key(name) == "freq" for factor in factors for name in factor.variables)
         if (name := table.find("freq")) and not is_covariate and list(table.text(name).categories) != ["1"]:
             raise InputError(
-                f'{table.name} has a column {name!r} that the spec does not use. Add count = "{name}" if it holds '
+                f"{table.name} has a column {name!r} that the spec does not use. "
+                f'Add count = "{name}" if it holds '
                 "the number of animals in each row; otherwise rename it."
             )
         return np.ones(len(table))

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
@@ -51,7 +52,7 @@ def infer(
     draws, by_curvature = np.zeros((0, len(params))), np.full(len(params), plan.interval == "wald")
     if plan.interval in ("blb", "bootstrap") and curvature.rank:
         scores = found.scores or whole.scores(
-            params, influence_matrix(structure, found.optimum.information), rough=True
+            params, influence_matrix(structure, found.optimum.information), "forward"
         )
         littles = _resample(prepared, whole, found, scores, plan, checkpoints)
         errors = curvature.standard_errors(structure.to_user)
@@ -61,7 +62,7 @@ def infer(
             Estimate(*map(float, (value, value + min(lower, 0), value + max(upper, 0), error)))
             for value, lower, upper, error in zip(values, *spread[:3], strict=True)
         ]
-        draws = _pooled(littles, spread.sound[:, ~by_curvature].all(axis=1) & (~by_curvature).any(), params)
+        draws = _pooled(littles, np.all(spread.sound[:, ~by_curvature], axis=1) & ~by_curvature.all(), params)
         if not found.exact and (not len(draws) or (by_curvature & np.isfinite(errors)).any()):
             curvature = uncertainty(checkpoints.once("hessian", lambda: (whole.information(params),))[0])
         notes = _resampling_notes(structure, littles, by_curvature & np.isfinite(errors))
@@ -102,7 +103,7 @@ def _thin(scores: Scores) -> Bool[np.ndarray, " parameter"]:
 
 
 def _pooled(littles: list[blb.Little], sound: Bool[np.ndarray, " subset"], params: Vector) -> np.ndarray:
-    """Resample estimates from the subsets that can be trusted, taken from each in turn; none if those are few."""
+    """Resample estimates from each trusted subset in turn, or none if such subsets are few."""
     if 2 * sound.sum() < len(sound):
         return np.zeros((0, len(params)))
     deviations = np.stack(
@@ -129,7 +130,8 @@ def _resampling_notes(structure: Structure, littles: list[blb.Little], replaced:
     )
     if replaced.any():
         notes.append(
-            f"Too few people bear on {_named(structure, replaced)} for resampling to be trusted, so those intervals "
+            f"Too few people bear on {_named(structure, replaced)} for resampling to be trusted, so those "
+            "intervals "
             "come from the curvature of the full likelihood."
         )
     return notes
@@ -160,19 +162,23 @@ def _undetermined_notes(
     if (ridge := unknown & ~at_edge).any():
         notes.append(
             f"Only {count} of {len(params)} parameters can be estimated: the data cannot tell "
-            f"{_named(structure, ridge)} apart from other values that fit as well. Their values are arbitrary, "
+            f"{_named(structure, ridge)} apart from other values that fit as well. Their values are "
+            "arbitrary, "
             "and they have no intervals."
         )
     if (edge := unknown & at_edge).any():
         notes.append(
-            f"A probability is estimated at the boundary, 0 or 1, through {_named(structure, edge)}. The size of "
+            f"A probability is estimated at the boundary, 0 or 1, through {_named(structure, edge)}. The "
+            "size of "
             "such a coefficient means nothing, and it has no interval."
         )
     return notes
 
 
 def _log_posterior(params: Params, sample: Sample) -> Array:
-    return weighted_log_likelihood(params, *sample) - (params**2).sum() / (2 * PRIOR_SCALE**2)
+    return weighted_log_likelihood(params, sample.data, jnp.asarray(sample.weights)) - (params**2).sum() / (
+        2 * PRIOR_SCALE**2
+    )
 
 
 def _from_posterior(prepared: Prepared, found: Found, plan: Plan) -> Inference:
@@ -192,7 +198,7 @@ def _from_posterior(prepared: Prepared, found: Found, plan: Plan) -> Inference:
     covariance = np.linalg.inv(information + np.eye(len(information)) / PRIOR_SCALE**2)
     # One Newton step from the maximum of the likelihood to that of the posterior.
     start = covariance @ information @ optimum.params
-    sampling = {"chains": plan.chains, "draws": plan.draws, "seed": plan.seed}
+    sampling: dict[str, Any] = {"chains": plan.chains, "draws": plan.draws, "seed": plan.seed}
     posterior = nuts.sample(
         _log_posterior, everyone(prepared), start, quantities, covariance=covariance, **sampling
     )

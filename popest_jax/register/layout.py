@@ -72,7 +72,8 @@ def lay_out(steps: Steps, cells: Cells, moving: Profiles, longest: int) -> Layou
     slot[doubtful] = spans(places[stretch], lengths)
     moves, shows = (_terms(steps.person, cell, cell != CERTAIN) for cell in known_cells(steps, cells, moving))
     stretches = _terms(steps.person[doubtful[starts]], 1 + stretch, np.ones(len(starts), bool))
-    return Layout(moves, shows, stretches, Lanes(*lanes.reshape(2, lane_count, lane_length)), symbols, slot)
+    packed: Any = lanes.reshape(2, lane_count, lane_length)
+    return Layout(moves, shows, stretches, Lanes(*packed), symbols, slot)
 
 
 def _distinct_sequences(
@@ -88,7 +89,7 @@ def _distinct_sequences(
 
 
 def _pack(lengths: Int[np.ndarray, " stretch"], lane_length: int) -> tuple[Int[np.ndarray, " stretch"], int]:
-    """Each stretch's first slot, and the number of lanes. Lanes are filled with the longest that still fit."""
+    """Each stretch's first slot, and the number of lanes. A lane takes the longest that still fit."""
     waiting = {int(length): np.flatnonzero(lengths == length) for length in np.unique(lengths)[::-1]}
     places, lanes = np.zeros(len(lengths), np.int64), 0
     while waiting:

@@ -20,6 +20,7 @@ from popest_jax.register.prepare import Prepared, read_people
 from popest_jax.register.probabilities import Profile
 from popest_jax.register.spec import Spec
 from popest_jax.register.survey import survey
+from popest_jax.register.tallies import HIDDEN, groups_of
 from popest_jax.results import Estimate, Result
 from popest_jax.tables import Table, write_table
 
@@ -74,6 +75,14 @@ def read(table: Table, spec: Spec, wanted: Wanted) -> Reading:
     return reading._replace(notes=[*table.notes, *reading.notes])
 
 
+def check_early(prepared: Prepared, wanted: Wanted) -> None:
+    """Meet a bad profile or breakdown before the fit, not after it."""
+    for given in wanted.profiles:
+        probabilities.profile_values(prepared.structure, given)
+    if wanted.breakdowns:
+        groups_of(prepared.people.take(prepared.members[0]).steps(), wanted.breakdowns)
+
+
 def tabulate(
     prepared: Prepared,
     reading: Reading,
@@ -106,7 +115,7 @@ def tabulate(
 def _undetermined_counts(frame: pd.DataFrame, times: range) -> list[str]:
     open_ = frame["present"].xs(0, level="breakdown").isna()
     years = first_few((times[time] for time in open_.index.get_level_values("time")[open_]), limit=12)
-    if open_.mean() > 0.5:
+    if open_.mean() >= 0.5:
         raise EstimationError(
             f"The data cannot tell absence from silence, so the number present has no estimate in {years}. "
             "Add registers, years or recorded events, or simplify the formulas."
@@ -114,7 +123,7 @@ def _undetermined_counts(frame: pd.DataFrame, times: range) -> list[str]:
     notes = [f"The data cannot determine the number present in {years}, so none is given."] * bool(
         open_.any()
     )
-    others = frame[[*counts.HIDDEN]].isna().to_numpy().any()
+    others = frame[[*HIDDEN]].isna().to_numpy().any()
     return notes or ["Flows and counts that the data cannot determine are left empty."] * bool(others)
 
 

@@ -168,7 +168,7 @@ class Panel:
             examples, places = rows[examples], [spec.registers.index(name) for name in spec.false_positives]
             seen, runs = (values[examples, None] >> np.array(places) & 1 for values in (steps.seen, running))
             records["absent_profile"] = observed.of_step[examples, None].astype(np.int32)
-            records["absent_sign"] = ((2 * seen - 1) * runs).astype(np.int8)
+            records["absent_sign"] = ((2 * seen - 1) * runs).astype(np.int32)
             states = 2 if "false_positives_after_death" in spec.parsed_formulas() else 1
             show[rows, ABROAD : ABROAD + states] = -1 - (states * codes[:, None] + np.arange(states))
         return Cells(kinds.MOVES, kinds.FACTORS.shape[1], show, records)

@@ -13,6 +13,9 @@ from popest_jax.errors import InputError
 from popest_jax.files import PathLike
 from popest_jax.inference.blb import subset_size
 from popest_jax.options import check_choice, check_count
+from popest_jax.register.estimate import default_starts
+from popest_jax.register.parameters import Structure
+from popest_jax.register.steps import People
 
 BLB_FROM = 50_000
 SUBSETS = 20
@@ -74,16 +77,23 @@ class Plan:
             if getattr(self, name) is not None:
                 raise InputError(f"--{name} does not apply to {reason}. Leave it out.")
 
-    def for_data(self, people: int, steps: int, parameters: int, starts: int) -> "Plan":
-        plan = dataclasses.replace(self, starts=self.starts or starts)
+    @property
+    def needs_hessian(self) -> bool:
+        return self.interval not in ("blb", "none")
+
+    def for_data(self, data: People, structure: Structure) -> "Plan":
+        people, steps, parameters = int(data.counts.sum()), int(data.lengths.sum()), len(structure.names)
+        plan = dataclasses.replace(self, starts=self.starts or default_starts(structure))
         if self.method == "nuts":
             if steps > MAX_NUTS_STEPS:
                 raise InputError(
-                    f"--method nuts takes at most {MAX_NUTS_STEPS:,} person-years, and these data have {steps:,}. "
+                    f"--method nuts takes at most {MAX_NUTS_STEPS:,} person-years, and these data have "
+                    f"{steps:,}. "
                     "At this size maximum likelihood gives the same answer: leave the option out."
                 )
             return plan
-        interval = self.interval or ("blb" if people >= BLB_FROM else "bootstrap")
+        # Histories that come with counts are few however many animals they stand for.
+        interval = self.interval or ("blb" if len(data.counts) >= BLB_FROM else "bootstrap")
         subsets = self.subsets or SUBSETS if interval == "blb" else None
         replicates = self.replicates or {"blb": BLB_REPLICATES, "bootstrap": BOOTSTRAP_REPLICATES}.get(
             interval
@@ -91,6 +101,10 @@ class Plan:
         if subsets and subset_size(people, subsets) < _SMALLEST_SUBSET:
             raise InputError(
                 f"{people:,} people are too few for {subsets} subsets. Use --interval bootstrap."
+            )
+        if subsets and subsets * subset_size(people, subsets) > _MOST_STORED:
+            raise InputError(
+                f"{people:,} animals are too many to draw subsets from. Use --interval bootstrap."
             )
         if (subsets or 1) * (replicates or 0) * parameters > _MOST_STORED:
             most = _MOST_STORED // parameters

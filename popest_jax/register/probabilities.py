@@ -15,12 +15,12 @@ from popest_jax.errors import InputError, first_few, unknown
 from popest_jax.inference.blb import central_quantiles
 from popest_jax.options import LEVEL, check_level, repeated
 from popest_jax.register.design import Basis, Scored
+from popest_jax.register.encoding import in_each_state, is_state
 from popest_jax.register.fitted import FittedModel, ModelLike, as_model
 from popest_jax.register.formulas import Factor, Values, level_name
 from popest_jax.register.layout import pad
 from popest_jax.register.models import RegisterModel, bits
 from popest_jax.register.parameters import Structure
-from popest_jax.register.prepare import in_each_state, is_state
 from popest_jax.runtime import in_float64, padded_size
 from popest_jax.tables import Table, name_key
 
@@ -32,7 +32,7 @@ _COLUMNS = ["probability", "profile", "estimate", "lower", "upper"]
 def predict(
     model: ModelLike, profile: Profile | Sequence[Profile] = (), *, level: float = LEVEL
 ) -> pd.DataFrame:
-    """Every fitted probability for one or more profiles, such as `{"female": 1, "age": 40}` or `"female=1,age=40"`.
+    """Every fitted probability at each profile, such as `{"female": 1, "age": 40}` or `"female=1,age=40"`.
 
     A formula is left out where it has no value, as for the registers in the year of entry.
     """
@@ -46,7 +46,7 @@ def predict(
 
 
 def at_examples(model: FittedModel, examples: Mapping[str, pd.DataFrame], level: float) -> pd.DataFrame:
-    """The probabilities at each combination of covariates that a formula has in the data, where those are few."""
+    """The probabilities at the combinations of covariates that each formula has in the data."""
     rows = []
     for name, frame in examples.items():
         values = {
@@ -166,7 +166,7 @@ def _probabilities(model: FittedModel, basis: Basis, scored: Scored) -> Iterator
 
 
 def _summary(model: FittedModel, values: Float[np.ndarray, "point profile"], level: float) -> np.ndarray:
-    """The estimate and the limits for each profile. A probability at 0 or 1 keeps its value and has no limits."""
+    """The estimate and limits for each profile. A probability at 0 or 1 has a value and no limits."""
     along_flat, drawn = model.split(values[1:] - values[0])
     estimate, limits = values[0], np.full((2, values.shape[1]), np.nan)
     if len(drawn):

@@ -27,8 +27,8 @@ RowMask = Bool[np.ndarray, " row"]
 class Rows:
     """`pattern` has a bit for each register and `events` one for each of `EVENTS`.
 
-    `blank` has the registers' bits and then the events', for cells that say neither yes nor no. `place` is the
-    row's position in the table.
+    `blank` has the registers' bits and then the events', for cells that say neither yes nor no. `place` is
+    the row's position in the table.
     """
 
     person: RowInts
@@ -106,7 +106,9 @@ def _read_ids(table: Table, name: str) -> tuple[Int[np.ndarray, " row"], pd.Inde
     if "" in text.categories:
         raise table.fault(name, np.asarray(text == ""), "is empty", "Give every row a person's id.")
     keys = pd.DataFrame({"length": text.categories.str.len(), "id": text.categories})
-    order = pc.sort_indices(pa.table(keys), [("length", "ascending"), ("id", "ascending")]).to_numpy()
+    order = pc.sort_indices(  # pyright: ignore[reportAttributeAccessIssue]
+        pa.table(keys), [("length", "ascending"), ("id", "ascending")]
+    ).to_numpy()
     rank = np.empty(len(order), np.int32)
     rank[order] = np.arange(len(order))
     return rank[text.codes], text.categories[order]

@@ -74,7 +74,7 @@ def disagreeing_repeats(rows: Rows) -> tuple[RowMask, RowMask]:
 
 
 def offenders(broken: dict[str, np.ndarray], ids: pd.Index, name: str, leave_out: bool) -> pd.DataFrame:
-    """The people who break each rule, indexed by position. Refuses the data unless they are to be left out."""
+    """Who breaks each rule, by position. The data are refused unless those people are to be left out."""
     broken = {rule: np.unique(people) for rule, people in broken.items() if len(people)}
     if broken and not leave_out:
         faults = (

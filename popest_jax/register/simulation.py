@@ -1,4 +1,4 @@
-"""Simulate a national register, batch by batch. It shares no code with the likelihood, so that each checks the other."""
+"""Simulate a national register in batches. It shares no code with the likelihood: each checks the other."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ Mask = Bool[np.ndarray, " person"]
 
 
 class RegisterSimulation(Simulation):
-    """`data`, the `spec` that fits them and the `truth`. Each is made on first use; `write` never holds all rows."""
+    """`data`, their `spec` and the `truth`, each made on first use. `write` never holds all the rows."""
 
     def __init__(self, scenario: Scenario, people: int, seed: int, format: str) -> None:
         vars(self).update(family="register", _scenario=scenario, _people=people, _seed=seed, _format=format)
@@ -129,7 +129,7 @@ def simulate(
 
 
 def _pattern_distributions(scenario: Scenario) -> Float[np.ndarray, "class sex age stay pattern"]:
-    """Cumulative probabilities of every pattern, each group's raised by its number so that one search serves all."""
+    """Cumulative pattern probabilities. Each group's are raised by its number, so one search serves all."""
     names, truth = scenario.registers, scenario.coefficients
     holds = (np.arange(2 ** len(names))[:, None] >> np.arange(len(names)) & 1).astype(bool)
     pairs = sum(

@@ -91,7 +91,7 @@ class Spec:
     def _check_registers(self) -> None:
         if not 1 <= len(self.registers) <= MAX_REGISTERS:
             raise InputError(
-                f'registers must name from 1 to {MAX_REGISTERS} columns, as in registers = ["job", "studies"].'
+                f'registers must name from 1 to {MAX_REGISTERS} columns, as in registers = ["job"].'
             )
         for key in ("false_positives", "class_registers"):
             named = {self._register(name, key) for name in getattr(self, key)}
@@ -211,7 +211,8 @@ class Spec:
             raise InputError(f"{os.fspath(path)}: {error}") from error
         except (ValueError, RecursionError) as error:
             raise InputError(
-                f"{os.fspath(path)} is not valid TOML: {error}. Put names and formulas between straight quotes."
+                f"{os.fspath(path)} is not valid TOML: {error}. Put names and formulas between straight "
+                "quotes."
             ) from error
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from popest_jax.register import recursion
+from popest_jax.register.encoding import Encoded
 from popest_jax.register.engine import Data, Model, Params, Tables, by_class, log_matrices, only_chunk
 from popest_jax.register.layout import known_cells
 from popest_jax.register.models import Patterns, RegisterModel
-from popest_jax.register.prepare import Encoded
 from popest_jax.register.steps import UNKNOWN
 
 

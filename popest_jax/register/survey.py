@@ -15,13 +15,14 @@ from popest_jax.files import PathLike
 from popest_jax.inference.workers import Workers
 from popest_jax.progress import progress
 from popest_jax.register import goodness, states, tallies
+from popest_jax.register.encoding import Encoded, encode, piece_of, with_design
 from popest_jax.register.engine import Data
 from popest_jax.register.formulas import Factor
 from popest_jax.register.histories import Histories
 from popest_jax.register.layout import stack
 from popest_jax.register.panel import Panel, is_listed
 from popest_jax.register.parameters import Structure, Vector
-from popest_jax.register.prepare import Encoded, Prepared, encode, piece_of, with_design
+from popest_jax.register.prepare import Prepared
 from popest_jax.register.steps import UNKNOWN, People
 from popest_jax.register.transitions import ABROAD, DEAD
 from popest_jax.tables import table_writer
@@ -129,7 +130,7 @@ def survey(
     breakdowns: Sequence[Factor] = (),
     decode: tuple[PathLike, pd.Index] | None = None,
 ) -> Survey:
-    """`decode` is the file for the person-level states, and the people's ids, which never leave this process."""
+    """`decode` is the file for each person's states, and the ids, which never leave this process."""
     people, members = prepared.people, prepared.members
     patterns = goodness.common_patterns(people) if isinstance(people, Panel) else np.zeros(0, int)
     task = _Task(

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float, Int
 from popest_jax.errors import InputError
 from popest_jax.inference.partitioned import side_by_side
 from popest_jax.register import transitions as kinds
+from popest_jax.register.encoding import Encoded
 from popest_jax.register.engine import Data, Model, only_chunk
 from popest_jax.register.formulas import Factor, as_levels
 from popest_jax.register.panel import among, is_listed
-from popest_jax.register.prepare import Encoded
 from popest_jax.register.recursion import take
 from popest_jax.register.spec import Spec
 from popest_jax.register.states import smooth
@@ -128,7 +128,7 @@ def sampling_chances(
 ) -> Float[np.ndarray, " person"]:
     """How likely each person should be to join the sample on which counts are redone for each parameter draw.
 
-    Only people in doubt move a count, so each group takes about `wanted` of them, in proportion to that doubt.
+    Only people in doubt move a count, so each group takes about `wanted`, in proportion to their doubt.
     A breakdown's groups take fewer, since most of their uncertainty is that of the states.
     """
     doubtful = encoded.layout.slot >= 0

@@ -29,7 +29,8 @@ def headline(tables: Mapping[str, pd.DataFrame], level: float) -> str:
     limits = f" ({100 * row['overcoverage_lower']:.2f}% to {100 * row['overcoverage_upper']:.2f}%)"
     rule = row["signs_of_life_overcoverage"]
     return (
-        f"In year {row['time']}, {describe(present, level)} of the {row['registered']:,.0f} registered people were "
+        f"In year {row['time']}, {describe(present, level)} of the {row['registered']:,.0f} registered "
+        "people were "
         f"present: an overcoverage of {100 * row['overcoverage']:.2f}%{limits * (present.lower is not None)}."
         f"{f' The sign-of-life rule gives {100 * rule:.2f}%.' * pd.notna(rule)}"
     )
@@ -41,11 +42,13 @@ def _capture_headline(table: pd.DataFrame, level: float) -> str:
         rows = table[table["probability"].str.startswith(name)].dropna(subset=["estimate"])
         if len(rows) == 1:
             parts.append(
-                f"{name} is {describe(_estimate(rows.iloc[0].to_dict(), ('estimate', 'lower', 'upper')), level)}"
+                f"{name} is "
+                f"{describe(_estimate(rows.iloc[0].to_dict(), ('estimate', 'lower', 'upper')), level)}"
             )
         elif len(rows):
             parts.append(
-                f"{name} runs from {format_number(rows['estimate'].min())} to {format_number(rows['estimate'].max())}"
+                f"{name} runs from {format_number(rows['estimate'].min())} to "
+                f"{format_number(rows['estimate'].max())}"
             )
         else:
             parts.append(f"{name} is given by the coefficients below")
@@ -68,7 +71,8 @@ def assumptions(spec: Spec) -> list[str]:
         return [
             "Animals behave independently, and marks are neither lost nor misread.",
             "Survival is apparent survival: leaving for good cannot be told from death.",
-            "Animals with the same covariates, state and class share their probabilities, and occasions are equally far apart.",
+            "Animals with the same covariates, state and class share their probabilities, and occasions "
+            "are equally far apart.",
         ]
     absent = f"only on {', '.join(spec.false_positives)}" if spec.false_positives else "on no register"
     return [
@@ -88,13 +92,15 @@ def fit_notes(goodness: pd.DataFrame) -> list[str]:
     ]
     for name, rows in silent.groupby("name", sort=False):
         notes.append(
-            f"Nobody is on {name!r} in {first_few(rows['time'], limit=12)}. If it did not run then, say so under "
+            f"Nobody is on {name!r} in {first_few(rows['time'], limit=12)}. If it did not run then, say so "
+            "under "
             "[register_years]: scoring those years biases every estimate."
         )
     if poor := int((goodness["residual"].abs() > _POOR_RESIDUAL).sum()):
-        worst = goodness.loc[goodness["residual"].abs().idxmax()]
+        worst = goodness.iloc[int(goodness["residual"].abs().argmax())]
         notes.append(
-            f"{poor:,} of {len(goodness):,} yearly counts lie more than {_POOR_RESIDUAL} standard deviations from what "
+            f"{poor:,} of {len(goodness):,} yearly counts lie more than {_POOR_RESIDUAL} standard "
+            "deviations from what "
             f"the model expects, furthest {worst['name']} in {worst['time']}. See the table goodness_of_fit."
         )
     return notes

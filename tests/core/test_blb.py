@@ -40,7 +40,10 @@ def problem():
         )
         covariance = np.linalg.inv(found.information)
         errors = np.sqrt(np.diag(covariance))
-        scores = [whole.scores(found.params, covariance / errors[:, None], rough) for rough in (False, True)]
+        scores = [
+            whole.scores(found.params, covariance / errors[:, None], method)
+            for method in ("exact", "forward")
+        ]
     return data, found, errors, scores
 
 
@@ -96,7 +99,9 @@ def test_resamples_under_vmap_match_those_in_turn(problem, float64):
     weights = np.random.default_rng(1).poisson(20.0, (4, 2200)) * np.array([[1.0], [1], [1], [0]])
     resamples = Sample(tuple(part[:2200] for part in data), weights)
     fits = [
-        blb.fit_resamples(log_likelihood, size, found.params, 0.01 * np.eye(3), resamples, 1e-12)
+        blb.fit_resamples(
+            log_likelihood, size, found.params, 0.01 * np.eye(3), resamples, np.zeros((4, 3)), 1e-12
+        )
         for size in (None, 4)
     ]
     np.testing.assert_allclose(*fits, atol=1e-6)

@@ -28,8 +28,17 @@ EVERYTHING = register.Spec(
     events=EVENTS,
     register_years={"a": [1, 4], "c": [3, 5]},
     formulas=dict.fromkeys(
-        "survival emigration reimmigration deregistration struck_off initially_absent registers "
-        "false_positives false_positives_after_death".split(),
+        [
+            "survival",
+            "emigration",
+            "reimmigration",
+            "deregistration",
+            "struck_off",
+            "initially_absent",
+            "registers",
+            "false_positives",
+            "false_positives_after_death",
+        ],
         "~ female + x",
     ),
 )
@@ -148,7 +157,7 @@ def test_works_under_vmap_and_second_derivatives(float64):
     model, params, data, _ = register.build(random_panel(BARE), BARE)
     points = params + 1e-5 * np.concatenate([np.eye(len(params)), -np.eye(len(params))])
     values, gradients = jax.jit(jax.vmap(jax.value_and_grad(model.log_likelihood), (0, None)))(points, data)
-    assert values[1] == pytest.approx(value_and_gradient(model, points[1], data)[0], rel=1e-12)
+    assert values[1] == pytest.approx(float(value_and_gradient(model, points[1], data)[0]), rel=1e-12)
     hessian = jax.jit(jax.hessian(model.log_likelihood))(params, data)
     np.testing.assert_allclose(hessian, np.subtract(*np.split(np.asarray(gradients), 2)) / 2e-5, atol=1e-6)
 
@@ -188,7 +197,15 @@ def test_likelihood_and_blb_step_lower_for_accelerators(platform, precision):
 
         def resamples(params, model, data):
             sample = Sample((model, data), data.weights * np.ones((8, 1, 1)))
-            return blb.fit_resamples(weighted_log_likelihood, 8, params, np.eye(len(params)), sample, 1e-3)
+            return blb.fit_resamples(
+                weighted_log_likelihood,
+                8,
+                params,
+                np.eye(len(params)),
+                sample,
+                np.zeros((8, len(params))),
+                1e-3,
+            )
 
         for function, arguments in (
             (value_and_gradient, (model, params, data)),
@@ -198,7 +215,7 @@ def test_likelihood_and_blb_step_lower_for_accelerators(platform, precision):
             flat = jax.jit(lambda *leaves, f=function, tree=tree: f(*jax.tree.unflatten(tree, leaves)))
             module = jax.export.export(flat, platforms=[platform])(*leaves).mlir_module()
             assert "callback" not in module
-            assert ("f64" in module) == (precision == "float64")
+            assert ("f64>" in module) == (precision == "float64")
 
 
 def test_float32_is_within_a_tenth_of_a_standard_error(small, small_fit):

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 
 from popest_jax import register
@@ -59,7 +60,7 @@ def test_a_dask_cluster_survives_the_death_of_a_worker(small_files, local, popes
                 for nanny in cluster.workers.values():
                     worker = cluster.scheduler.workers.get(nanny.worker_address)
                     if worker and worker.has_what and worker.processing and cluster.scheduler.n_tasks > 20:
-                        nanny.process.process.kill()
+                        psutil.Process(nanny.pid).kill()
                         killed.append(nanny)
                         break
 

@@ -12,7 +12,8 @@ from popest_jax.register import prepare
 from popest_jax.register.formulas import parse_formula
 from popest_jax.tables import read_table
 
-PARTS = "x g year + - * : / ( ) ( ) [ ] , ~ 0 1 2 2.5 1e999 ** ^ bands( C( log( I( sqrt( [1,2] 'a' ` | { } . __import__ _"
+PARTS = "x g year + - * : / ( ) ( ) [ ] , ~ 0 1 2 2.5 1e999 ** ^ "
+PARTS += "bands( C( log( I( sqrt( [1,2] 'a' ` | { } . __import__ _"
 formulas = st.lists(st.sampled_from(PARTS.split()), max_size=9).map(" ".join) | st.text(max_size=20)
 names = st.sampled_from(["a", "b", "a:b", "all", "stock", "cjs", "death", "survival", "~ x", ""])
 values = st.recursive(
