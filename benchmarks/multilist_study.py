@@ -21,6 +21,8 @@ from popest_jax.results.text import render_table
 
 FORMAT = 1
 SIZE = 1000
+# The chain with a declared absorbing list runs with every default. The rest use fewer replicates, for time.
+REPLICATES = 250
 RATES = {"A": 0.6, "B": 0.5, "C": 0.4, "D": 0.5}
 
 # Each design: how it is simulated, and what the analyst declares to the chain.
@@ -63,7 +65,8 @@ def _cases(part: str) -> Iterator[tuple[str, str, Callable[[int], Row]]]:
     loglinear = {"model": "loglinear", "ordered": declared.get("ordered")}
     estimators = {"chain": declared, "log-linear": loglinear, "forced": loglinear | {"absorbing": "D"}}
     for name, options in estimators.items():
-        yield part, name, partial(_estimate, part, options)
+        fewer = {} if (part, name) == ("absorbing", "chain") else {"replicates": REPLICATES}
+        yield part, name, partial(_estimate, part, options | fewer)
 
 
 def _performance(rows: pd.DataFrame) -> pd.Series:

@@ -7,7 +7,7 @@ import numpy as np
 from popest_jax.errors import InputError
 from popest_jax.inference.tasks import Task
 from popest_jax.multilist import cost
-from popest_jax.multilist.engine import PerModel
+from popest_jax.multilist.fits import PerModel
 from popest_jax.multilist.fitting import fit_models
 from popest_jax.multilist.problem import Masks, Problem, Tally
 from popest_jax.multilist.search import Found, Models, Step, starting

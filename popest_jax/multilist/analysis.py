@@ -13,7 +13,7 @@ from popest_jax.inference.tasks import Task, together
 from popest_jax.multilist import diagnostics
 from popest_jax.multilist.data import Overlaps, check_lists
 from popest_jax.multilist.diagnostics import Goodness
-from popest_jax.multilist.engine import Fits
+from popest_jax.multilist.fits import Fits
 from popest_jax.multilist.intervals import ProfileInterval, bootstrap, profile_interval
 from popest_jax.multilist.plan import Plan
 from popest_jax.multilist.problem import Problem, Tally

@@ -17,10 +17,9 @@ def full_width(problem: Problem) -> int | None:
     n_lists, count = len(problem.model.lists), len(problem.sets)
     # Room for every pair, so that models with and without a search share a program.
     usual = 1 + n_lists * (n_lists + 1) // 2 + int(problem.is_heterogeneity.sum())
-    if problem.model.is_chain:
-        most = 32 if n_lists <= 5 else 24
-    else:
-        most = 64 if n_lists <= 10 else 256
+    # A slot costs the chain a solve, and a large log-linear model next to nothing.
+    for_chain, for_loglinear = 32 if n_lists <= 5 else 24, 64 if n_lists <= 10 else 256
+    most = for_chain if problem.model.is_chain else for_loglinear
     width = usual if count <= usual <= most and n_lists <= 10 else padded_size(count)
     return width if width <= most else None
 
@@ -48,10 +47,10 @@ def batch_shape(problem: Problem, width: int) -> tuple[int, int]:
     """How many fits run side by side, and how many one call takes."""
     lane_bytes = 8 * _numbers(problem, width)
     is_cpu = jax.default_backend() == "cpu"
-    most = int(min(16, _CPU_CACHE_BYTES // lane_bytes)) if is_cpu else 1024
+    most = int(min(8 if problem.model.is_chain else 16, _CPU_CACHE_BYTES // lane_bytes)) if is_cpu else 1024
     lanes = batch_size(4 * lane_bytes, most)
     job_bytes = 8 * (5 * len(problem.patterns) + width**2)
-    return lanes, max(lanes, batch_size(128 * job_bytes, 16 * lanes))
+    return lanes, max(lanes, batch_size(128 * job_bytes, max(256, 4 * lanes)))
 
 
 def table_capacity(problem: Problem) -> int:
@@ -65,5 +64,5 @@ def fit_seconds(problem: Problem, n_terms: int) -> float:
     numbers = _numbers(problem, width)
     per_number = 3e-9 if numbers < 1e6 or not problem.model.is_chain else 1e-8
     passes = len(problem.kernel.arrivals) if isinstance(problem.kernel, ChainKernel) else 1  # pyright: ignore
-    starts = 1 if problem.model.classes == 1 else 25
+    starts = 1 if problem.model.classes == 1 else 100
     return starts * (4e-5 + _EVALUATIONS_PER_FIT * passes * numbers * per_number)

@@ -8,7 +8,7 @@ from popest_jax.results import Result
 
 _RATES = {"hospital": 0.6, "clinic": 0.5, "charity": 0.4, "death": 0.5}
 _STORY = (
-    "1,000 people, and four incomplete lists of them. One is a death register: nobody joins a list after it.\n"
+    "1,000 people, and four incomplete lists. One is a death register: nobody joins a list after it.\n"
     "The chain models that; a log-linear model of independent lists does not."
 )
 

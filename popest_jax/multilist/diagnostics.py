@@ -3,18 +3,18 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import xlogy
 
 from popest_jax.errors import InputError
 from popest_jax.inference.tasks import Task, together
 from popest_jax.multilist import cost
 from popest_jax.multilist.data import Overlaps
-from popest_jax.multilist.engine import Fits
+from popest_jax.multilist.fits import Fits
 from popest_jax.multilist.fitting import fit_models
 from popest_jax.multilist.intervals import resampled
 from popest_jax.multilist.lattice import REST
 from popest_jax.multilist.plan import Plan
 from popest_jax.multilist.problem import Problem, Tally, Values
+from popest_jax.multilist.scores import poisson_deviance
 from popest_jax.multilist.search import Found, Models, toggled
 
 # Besag and Clifford's sequential test: simulate until this many tables fit worse than the data, or stop.
@@ -30,10 +30,7 @@ class Goodness(NamedTuple):
 
 def cell_deviances(fit: Fits) -> Values:
     """Each cell's share of the deviance; none for the unseen cell."""
-    counts, means = fit.filled[1:], np.maximum(fit.means[1:], 1e-300)
-    return np.append(
-        0.0, np.maximum(2 * (xlogy(counts, counts) - counts * np.log(means) - counts + means), 0)
-    )
+    return np.append(0.0, np.maximum(poisson_deviance(fit.filled[1:], fit.means[1:]), 0))
 
 
 def degrees_of_freedom(problem: Problem, fit: Fits) -> int | None:
@@ -92,5 +89,5 @@ def neighbours(found: Found, tally: Tally, criterion: str) -> Task[list[Models]]
     moves = np.flatnonzero(problem.addable(fit.mask) | problem.droppable(fit.mask))
     if not len(moves):
         return []
-    fits = yield from toggled(problem, tally, fit, moves, np.zeros_like(fit.params))
+    fits = yield from toggled(problem, tally, fit, moves, fit.guess)
     return [Models.of(fits, criterion, found.steps[0].fit)]

@@ -4,7 +4,7 @@ import numpy as np
 
 from popest_jax.inference.tasks import Task
 from popest_jax.multilist import cost
-from popest_jax.multilist.engine import FLOOR, Fits, PerParameter, Request
+from popest_jax.multilist.fits import FLOOR, Fits, PerParameter, Request
 from popest_jax.multilist.problem import Masks, Problem, Tally
 
 # Each is the last class's log factor and log odds: a small easy class, an even split, a large hard class.
@@ -19,10 +19,7 @@ def fit_models(
     if starts is None:
         starts = np.broadcast_to(problem.start(tally), masks.shape)
     elif problem.model.is_chain:
-        # From a rate that is all but infinite or zero, the slope is too faint to lead back.
-        is_rate = problem.orders > 0
-        starts = np.where(is_rate, np.clip(starts, np.where(problem.orders > 1, -6, -25), 6), starts)
-        starts = np.where(problem.orders == 1, np.minimum(starts, 1.5), starts)
+        starts = np.minimum(np.maximum(starts, problem.start_range[0]), problem.start_range[1])
     probes = masks if scored else None
     if problem.model.classes > 1:
         return (yield from _fit_mixtures(Request(problem, tally, masks, starts, probes)))
@@ -30,7 +27,7 @@ def fit_models(
 
 
 def _fit_mixtures(request: Request) -> Task[Fits]:
-    """A mixture has several peaks, and its best may lie where a class vanishes: try each from its own start."""
+    """A mixture has several peaks, and the best may lie where a class vanishes: start near each."""
     problem, classes = request.problem, request.problem.model.classes
     cold = problem.start(request.tally)
     tries = []
@@ -62,7 +59,7 @@ def _fit_mixtures(request: Request) -> Task[Fits]:
 
 def with_scores(problem: Problem, tally: Tally, fit: Fits) -> Task[Fits]:
     """One scored fit, with the score of every term that could be added to it."""
-    missing = np.flatnonzero(problem.addable(fit.mask) & np.isnan(fit.precision))
+    missing = (problem.addable(fit.mask) & np.isnan(fit.change)).nonzero()[0]
     if not len(missing):
         return fit
     own = int(fit.mask.sum())
@@ -72,7 +69,7 @@ def with_scores(problem: Problem, tally: Tally, fit: Fits) -> Task[Fits]:
     masks, starts = (np.broadcast_to(part, probes.shape) for part in (fit.mask, fit.params))
     held = masks & problem.is_heterogeneity if problem.model.classes > 1 else None
     (found,) = yield [Request(problem, tally, masks, starts, probes, held)]
-    merged = {name: getattr(fit, name).copy() for name in ("score", "weight", "precision")}
+    merged = {name: getattr(fit, name).copy() for name in ("change", "guess")}
     for name, values in merged.items():
         values[missing] = getattr(found, name)[np.arange(len(missing)) // room, missing]
     return fit._replace(**merged)

@@ -10,7 +10,7 @@ from scipy.special import gammaln, xlog1py, xlogy
 from popest_jax.inference.profile import Points, profile_limits
 from popest_jax.inference.tasks import Task, together
 from popest_jax.multilist import cost
-from popest_jax.multilist.engine import Fits
+from popest_jax.multilist.fits import Fits
 from popest_jax.multilist.fitting import fit_models
 from popest_jax.multilist.plan import Plan
 from popest_jax.multilist.problem import Problem, Tally, Values
@@ -77,13 +77,15 @@ def profile_interval(problem: Problem, tally: Tally, fit: Fits, level: float) ->
     doubtful = found.drops[np.isin(found.points, unsettled)]
     is_settled = not (doubtful > -20).any()
     sizes = seen + np.expm1(found.points)
-    return ProfileInterval(seen + np.expm1(found.lower), seen + upper, sizes, found.drops, is_settled)
+    # The multinomial peak lies below the Poisson estimate, by much where the likelihood is flat.
+    lower, upper = min(np.expm1(found.lower), fit.unseen), max(upper, fit.unseen)
+    return ProfileInterval(float(seen + lower), float(seen + upper), sizes, found.drops, is_settled)
 
 
 def _guessed_error(problem: Problem, fit: Fits) -> float:
     """Roughly the standard error of the log of the unseen count."""
-    own = np.flatnonzero(np.isin(fit.slots, np.flatnonzero(fit.mask)))
-    variance = np.linalg.pinv(fit.information[np.ix_(own, own)], hermitian=True)[0, 0]
+    own = slice(fit.mask.sum())
+    variance = np.linalg.pinv(fit.information[own, own], hermitian=True)[0, 0]
     if problem.model.is_chain:
         variance = max(variance - 1 / fit.size, 0) * (fit.size / (1 + fit.unseen)) ** 2
     return float(np.clip(np.sqrt(abs(variance) + (not problem.model.is_chain) / (1 + fit.unseen)), 1e-6, 0.8))
@@ -125,7 +127,7 @@ def bootstrap(
 
 
 def tables_in_hand(plan: Plan) -> int:
-    """How many searches to run side by side: enough to fill the batches, yet few for a steady progress bar."""
+    """How many searches to run side by side: enough to fill the batches, few enough for a steady bar."""
     fits_at_once = plan.search_seconds() / plan.fit_seconds() / 25
     most = min(
         cost.table_capacity(plan.problem(plan.model)) / max(fits_at_once, 1), 10 / plan.search_seconds()

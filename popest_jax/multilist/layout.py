@@ -1,5 +1,6 @@
 """Which columns of a table are the lists, the counts and the people's ids."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -66,6 +67,11 @@ def find_layout(
         )
     if count is None:
         notes.append("There is no column of counts, so each row is one person.")
+    if count is None and lists and not set(lists) <= set(named):
+        notes.append(
+            f"Every column of yes and no is taken for a list: {first_few(lists, limit=20)}. If one "
+            "describes the person instead, name the lists with --list."
+        )
     return Layout(tuple(name for name in table.columns if name in lists), history, count, id, tuple(notes))
 
 
@@ -93,7 +99,7 @@ def _id_column(table: Table, spare: Sequence[str]) -> str | None:
         return found[0]
     for name in spare:
         # With far more rows than patterns, values that never repeat are no counts.
-        could_be = name_key(name).endswith("id") or len(table) > 2 ** (len(spare) + 2)
+        could_be = re.search(r"[\W_]id$|I[Dd]$", name) or len(table) > 2 ** (len(spare) + 2)
         if could_be and len(table.text(name).categories) == len(table) > 2:
             return name
     return None

@@ -8,7 +8,7 @@ import pandas as pd
 from popest_jax.errors import first_few
 from popest_jax.multilist.analysis import Analysis
 from popest_jax.multilist.diagnostics import degrees_of_freedom
-from popest_jax.multilist.engine import FLOOR
+from popest_jax.multilist.fits import FLOOR
 from popest_jax.multilist.search import NOBODY
 from popest_jax.multilist.specification import Specification
 from popest_jax.multilist.tables import ABOUT_AS_WELL
@@ -32,7 +32,7 @@ def assumptions(model: Specification) -> Iterator[str]:
         yield "People differ in how readily they are listed only as the model of heterogeneity allows."
     else:
         yield "People are equally likely to be listed, apart from the dependence that the terms describe."
-    yield "The lists depend on each other only through the terms. No data can test this for all lists at once."
+    yield "Lists depend on each other only through the terms. No data can test this for all lists at once."
     for name in model.absorbing if model.is_chain else ():
         yield f"Nobody joins another list after {name}."
     for earlier, later in model.ordered:
@@ -62,18 +62,18 @@ def notes(analysis: Analysis, tables: Mapping[str, pd.DataFrame]) -> list[str]:
 def _on_the_model(analysis: Analysis) -> Iterator[str]:
     problem, fit, model = analysis.problem, analysis.fit, analysis.problem.model
     if len(model.used) == 2:
-        yield "With two lists, independence cannot be tested: if being on one favours the other, N is too low."
+        yield "With two lists, independence cannot be tested. If one leads to the other, N is too low."
     elif (freedom := degrees_of_freedom(problem, fit)) is not None and freedom <= 0:
         yield "The model has a parameter for every cell, so its fit cannot be tested."
     if problem.redundant:
-        yield f"Left out, as the rest of the model already implies them: {first_few(problem.redundant, limit=20)}."
+        yield f"Left out, as they add nothing to the model: {first_few(problem.redundant, limit=20)}."
     present = {frozenset(problem.terms[index].lists) for index in np.flatnonzero(fit.mask)}
     present |= {frozenset(term.lists) for term in problem.redundant}
     for term in model.terms:
         if len(term.lists) > 2 and any(frozenset(term.lists) - {name} not in present for name in term.lists):
-            yield f"{term} is fitted as given, without all the terms below it. Add them for a hierarchical model."
+            yield f"{term} is fitted without some terms below it. Add them for a hierarchical model."
     if model.absorbing and not model.is_chain:
-        yield "A log-linear model only approximates an absorbing list, by its pair terms. The chain models it."
+        yield "Pair terms only approximate an absorbing list. The chain models it exactly."
     if model.heterogeneity == "chao":
         yield "Chao's model estimates a lower bound for N."
     if analysis.goodness and analysis.goodness.p_value < _POOR_FIT:
@@ -89,7 +89,7 @@ def _on_the_estimates(analysis: Analysis, coefficients: pd.DataFrame) -> Iterato
     if (is_floored & problem.is_heterogeneity).any():
         yield f"Fewer than {problem.model.classes} classes fit just as well, so the fit uses fewer."
     if vague := list(coefficients["parameter"][coefficients["estimate"].isna()]):
-        yield f"The data determine N, but not {first_few(vague, limit=10)}: each is at a boundary or confounded."
+        yield f"The data fix N but not {first_few(vague, limit=10)}, each at a boundary or confounded."
     if fit.unseen <= NOBODY:
         yield "The best fit leaves nobody unseen, so the estimate is the number seen."
 
@@ -117,19 +117,19 @@ def _on_the_choice(analysis: Analysis, tables: Mapping[str, pd.DataFrame]) -> It
             f"{ABOUT_AS_WELL:g} above the chosen one's."
         )
     if skipped := int(tables["models"]["N"].isna().sum()):
-        yield f"The search passed over {skipped:,} of {len(tables['models']):,} models, which give no estimate."
+        yield f"The search passed over {skipped:,} of {len(tables['models']):,} models without an estimate."
 
 
 def _on_the_interval(analysis: Analysis) -> Iterator[str]:
     options = analysis.plan.options
     has_chosen = options.auto or (~analysis.problem.required).any()
     if options.interval == "profile" and has_chosen:
-        yield "The profile interval takes the chosen model as known, so it is too narrow. Prefer the bootstrap."
+        yield "A profile interval takes the chosen model as known, and is too narrow. Prefer the bootstrap."
     if analysis.replicates is None:
         return
     count = len(analysis.replicates)
     if has_chosen:
-        yield f"The interval is from {count:,} bootstrap replicates, each of which repeats the choice of model."
+        yield f"The interval is from {count:,} bootstrap replicates, each repeating the choice of model."
     if infinite := int(np.isinf(analysis.replicates[:, 0]).sum()):
         yield f"{infinite:,} of {count:,} replicates have no finite estimate, and count as infinity."
     if count * (1 - options.level) / 2 < _FEW_REPLICATES:
@@ -138,4 +138,4 @@ def _on_the_interval(analysis: Analysis) -> Iterator[str]:
         yield "Under one person is unseen, so the interval is widened to hold the profile interval as well."
     size = analysis.estimates()["N"]
     if not size.lower <= size.estimate * (1 + 1e-9) <= size.upper * (1 + 2e-9):  # pyright: ignore
-        yield "The estimate lies outside its interval: resamples mostly choose other models. Trust the interval."
+        yield "The estimate lies outside its interval, as resamples mostly choose other models."

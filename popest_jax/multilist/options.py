@@ -1,4 +1,4 @@
-"""How a model is chosen and its uncertainty measured: the defaults, and the options that exclude each other."""
+"""How a model is chosen and its uncertainty measured: the defaults, and the options that clash."""
 
 import dataclasses
 

@@ -80,7 +80,7 @@ class Plan:
         if len(problems) == 1:
             return Selection((yield from self.search(problems[0], tally)), [])
         rivals = yield from together(self.search(problem, tally) for problem in problems)
-        values = np.array([bic_of(found) for found in rivals])
+        values = np.array([found.fit.bic for found in rivals])
         return Selection(rivals[np.argmax(values <= values.min() + _TIE)], rivals)
 
     def fit_seconds(self) -> float:
@@ -88,7 +88,7 @@ class Plan:
         return cost.fit_seconds(problem, int((~problem.required).sum() // 4))
 
     def search_seconds(self) -> float:
-        """A guess at one core's time for one search. AIC takes about a quarter of the terms in a bootstrap."""
+        """A guess at one core's time for one search. In a bootstrap, AIC takes a quarter of the terms."""
         problem, method = self.problem(self.model), self.options.select
         candidates = int((~problem.required).sum())
         steps = candidates / (4 if self.options.criterion == "aic" and method != "threshold" else 12)
@@ -102,10 +102,6 @@ class Plan:
         }
         count = len(hierarchical_models(problem)) if method == "all" else 1 + fits[method]
         return count * self.fit_seconds() * (1 + self.options.auto * len(self.model.used))
-
-
-def bic_of(found: Found) -> float:
-    return float(found.fit.criterion("bic")) if found.fit.valid else np.inf
 
 
 def _depth(model: Specification, options: Options, overlaps: Overlaps) -> int:

@@ -108,6 +108,11 @@ class Problem:
         """Whether each cell holds all the lists of each parameter."""
         return contains(self.patterns, self.sets).astype(float)
 
+    @functools.cached_property
+    def start_range(self) -> Float[np.ndarray, "2 parameter"]:
+        """Where a chain may start: from a rate all but zero or infinite, the slope is too faint to return."""
+        return np.array([(-np.inf, np.inf), (-25, 1.5), (-6, 6)])[np.minimum(self.orders, 2)].T
+
     def term_names(self, mask: Mask) -> list[str]:
         return [self.names[index] for index in np.flatnonzero(mask & (self.orders > 1))]
 

@@ -1,17 +1,19 @@
 """Stepwise searches for a model. Each is a task for one table, so a bootstrap runs many side by side."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy.special import pdtr, pdtrc, xlogy
+from scipy.special import pdtr, pdtrc
 
 from popest_jax.inference.tasks import Task
-from popest_jax.multilist.engine import FLOOR, Fits, PerModel
+from popest_jax.multilist.fits import Fits, PerModel
 from popest_jax.multilist.fitting import fit_models, with_scores
 from popest_jax.multilist.lattice import contains
 from popest_jax.multilist.problem import Masks, Problem, Tally
+from popest_jax.multilist.scores import poisson_deviance
 
 Moves = Int[np.ndarray, " move"]
 PerParameter = Float[np.ndarray, " parameter"]
@@ -36,8 +38,10 @@ class Models(NamedTuple):
     @classmethod
     def of(cls, fits: Fits, criterion: str, base: Fits) -> "Models":
         # A model that rules out the unseen is a freak of empty cells, unless the simplest does so too.
-        usable = fits.valid & ((fits.unseen > NOBODY * min(base.unseen, 20)) | (base.unseen <= NOBODY))
-        values, size = (np.where(usable, part, np.inf) for part in (fits.criterion(criterion), fits.size))
+        values, size = fits.criterion(criterion), fits.size
+        unseen = float(base.unseen)
+        if unseen > NOBODY and (is_freak := fits.unseen <= NOBODY * min(unseen, 20)).any():
+            values, size = np.where(is_freak, np.inf, values), np.where(is_freak, np.inf, size)
         return cls(fits.mask, fits.log_likelihood, fits.n_parameters, values, size)
 
     @classmethod
@@ -77,10 +81,8 @@ def toggled(
     problem: Problem, tally: Tally, fit: Fits, moves: Moves, values: PerParameter, scored: bool = False
 ) -> Task[Fits]:
     """Fit the models that differ from `fit` in one term each. An added term starts from `values`."""
-    masks, starts = (np.repeat(part[None], len(moves), axis=0) for part in (fit.mask, fit.params))
-    rows = np.arange(len(moves))
-    masks[rows, moves] ^= True
-    starts[rows, moves] = values[moves]
+    is_moved = moves[:, None] == np.arange(len(fit.mask))
+    masks, starts = fit.mask ^ is_moved, np.where(is_moved, values, fit.params)
     return fit_models(problem, tally, masks, starts, scored)
 
 
@@ -91,11 +93,10 @@ def _descend(
     problem, base = found.problem, found.steps[0].fit
     while True:
         fit = (yield from with_scores(problem, tally, found.fit)) if scored else found.fit
-        values = _first_guesses(fit) if scored else np.zeros_like(fit.params)
         for moves in filter(len, offers(fit)):
-            fits = yield from toggled(problem, tally, fit, moves, values, scored)
+            fits = yield from toggled(problem, tally, fit, moves, fit.guess, scored)
             found.visited.append(models := Models.of(fits, criterion, base))
-            best = int(np.argmin(models.criterion))
+            best = models.criterion.argmin()
             if models.criterion[best] < fit.criterion(criterion) - _SMALLEST_GAIN:
                 found.steps.append(Step(moves[best], fits.take(best)))
                 break
@@ -135,15 +136,6 @@ def _largest_model(simplest: Found, tally: Tally, criterion: str) -> Task[Found]
     return simplest
 
 
-def _first_guesses(fit: Fits) -> PerParameter:
-    """The log of each term's observed over its expected count."""
-    return np.log(np.clip(1 + fit.score / np.maximum(fit.weight, 1e-12), 0.02, 50))
-
-
-def _poisson_deviance(observed: PerParameter, expected: PerParameter) -> PerParameter:
-    return 2 * (xlogy(observed, observed / np.maximum(expected, 1e-12)) - observed + expected)
-
-
 def accelerated(problem: Problem, tally: Tally, criterion: str) -> Task[Found]:
     """Fit only the terms with the best scores, and try the weakest terms' removal before stopping."""
     found = yield from starting(problem, tally, criterion, scored=True)
@@ -151,18 +143,15 @@ def accelerated(problem: Problem, tally: Tally, criterion: str) -> Task[Found]:
         return found
 
     def offers(fit: Fits) -> Iterator[Moves]:
-        # A term's count is nearer Poisson than normal, so this foretells the gain in small cells too.
-        score, variance = fit.score, fit.precision
-        gains = _poisson_deviance(np.maximum(variance + score, 0), variance)
-        gains = np.where(problem.addable(fit.mask) & (variance > 1e-8), gains, 0.0)
-        ranked = np.argsort(-gains, kind="stable")
-        penalty = fit.penalty(criterion)
-        ranked = ranked[: np.count_nonzero(gains > 0.5 * penalty)]
-        first = min(_MOST_PROMISING, np.count_nonzero(gains > max(0.85 * gains.max(), penalty)))
+        penalty = 2.0 if criterion == "aic" else math.log(max(fit.observed, 1))
+        gains = np.where(problem.addable(fit.mask), fit.change, 0.0)
+        ranked = (-gains).argsort(kind="stable")
+        first = min(_MOST_PROMISING, np.count_nonzero(gains > max(0.85 * gains[ranked[0]], penalty)))
         yield ranked[:first]
-        losses = _poisson_deviance(variance, variance * np.exp(-np.clip(fit.params, -20, 20)))
-        is_weak = (losses < 2 * penalty) | (fit.params == FLOOR)
-        yield np.append(ranked[first:], np.flatnonzero(problem.droppable(fit.mask) & is_weak))
+        doubtful = ranked[first : np.count_nonzero(gains > 0.5 * penalty)]
+        yield np.concatenate(
+            [doubtful, (problem.droppable(fit.mask) & (fit.change < 2 * penalty)).nonzero()[0]]
+        )
 
     return (yield from _descend(found, tally, criterion, offers, scored=True))
 
@@ -173,13 +162,14 @@ def threshold(problem: Problem, tally: Tally, criterion: str) -> Task[Found]:
     base = found.fit
     while found.fit.valid:
         fit = found.fit
-        seen, expected = np.stack([fit.filled, fit.means]) @ problem.overlap_columns
-        seen = seen.round()
-        tails = np.minimum(pdtr(seen, expected), np.where(seen > 0, pdtrc(seen - 1, expected), 1))
-        values = np.log((seen + 0.01) / (expected + 0.01))
-        # Tails that underflow to zero still have an order.
-        ranked = np.lexsort((-_poisson_deviance(seen, expected), tails))
-        for term in ranked[((tails < THRESHOLD) & ~fit.mask)[ranked]]:
+        seen, expected = (fit.filled @ problem.overlap_columns).round(), fit.means @ problem.overlap_columns
+        tails = np.fmin(pdtr(seen, expected), pdtrc(seen - 1, expected))  # The upper is NaN for nobody.
+        ranked = ((tails < THRESHOLD) & ~fit.mask).nonzero()[0]
+        if len(ranked) > 1:
+            # Tails that underflow to zero still have an order.
+            ranked = ranked[np.lexsort((-poisson_deviance(seen, expected)[ranked], tails[ranked]))]
+        for term in ranked:
+            values = np.log((seen + 0.01) / (expected + 0.01))
             fits = yield from toggled(problem, tally, fit, term[None], values)
             found.visited.append(models := Models.of(fits, criterion, base))
             if models.criterion[0] < np.inf:

@@ -32,6 +32,11 @@ class Specification:
         return self.kind == "ctmc"
 
     @property
+    def is_linear(self) -> bool:
+        """Whether the log means are linear in the parameters, so that existence is known before the fit."""
+        return not self.is_chain and self.classes == 1
+
+    @property
     def used(self) -> tuple[str, ...]:
         return tuple(name for name in self.lists if name not in self.unused)
 

@@ -7,9 +7,8 @@ from popest_jax.inference.wald import normal_quantile, uncertainty
 from popest_jax.multilist.all_models import weights
 from popest_jax.multilist.analysis import Analysis
 from popest_jax.multilist.diagnostics import cell_deviances
-from popest_jax.multilist.engine import FLOOR
+from popest_jax.multilist.fits import FLOOR
 from popest_jax.multilist.lattice import pattern_names
-from popest_jax.multilist.plan import bic_of
 from popest_jax.multilist.search import Found, Models
 from popest_jax.results import Estimate
 
@@ -100,8 +99,8 @@ def models(analysis: Analysis) -> pd.DataFrame:
 
 
 def absorbing_evidence(analysis: Analysis) -> pd.DataFrame:
-    rivals = sorted(analysis.rivals, key=lambda found: (found is not analysis.found, bic_of(found)))
-    values = np.array([bic_of(found) for found in rivals])
+    rivals = sorted(analysis.rivals, key=lambda found: (found is not analysis.found, float(found.fit.bic)))
+    values = np.array([float(found.fit.bic) for found in rivals])
     known = np.where(np.isfinite(values), values, np.nan)
     columns = {
         "absorbing": [", ".join(found.problem.model.absorbing) or "(none)" for found in rivals],

@@ -18,7 +18,7 @@ def can_raise_the_unseen(design, counts):
 
 
 def test_the_quick_tests_agree_with_the_linear_programme():
-    problem = build_problem(specify("loglinear", "A B C D".split()), Scope(3))
+    problem = build_problem(specify("loglinear", list("ABCD")), Scope(3))
     every, generator = hierarchical_models(problem), np.random.default_rng(0)
     assert len(every) == 113
     design, outcomes = contains(problem.patterns, problem.sets).astype(float), []
