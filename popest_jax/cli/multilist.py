@@ -96,10 +96,11 @@ def fit(
 ) -> None:
     """Estimate a population's size from a table with one column of 1 and 0 for each list."""
     options = {name: value for name, value in locals().items() if name not in ("as_json", "out")}
+    options["model"] = model or "ctmc"
 
     from popest_jax import multilist
 
-    common.run_fit(lambda: multilist.fit(**options | {"model": model or "ctmc"}), as_json=as_json, out=out)
+    common.run_fit(lambda: multilist.fit(**options), as_json=as_json, out=out)
 
 
 @app.command()

@@ -123,8 +123,9 @@ def _models(
     )
     if len(kinds) < 2:
         return [specify(kinds[0] if kinds else "ctmc", lists, terms=terms, **options)]
-    chain = specify("ctmc", lists, terms=terms, **options | {"heterogeneity": None})
-    timeless = options | {"exposure": "fixed", "window": None}
+    uniform: dict[str, Any] = options | {"heterogeneity": None}
+    chain = specify("ctmc", lists, terms=terms, **uniform)
+    timeless: dict[str, Any] = options | {"exposure": "fixed", "window": None}
     forced = specify("loglinear", lists, terms=[term.lists for term in chain.terms], **timeless)
     loglinear = [forced, dataclasses.replace(forced, absorbing=())] if forced.absorbing else [forced]
     return [chain, *loglinear] if kinds[0] == "ctmc" else [*loglinear, chain]

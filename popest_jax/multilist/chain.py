@@ -5,13 +5,12 @@ directed terms in the flows, and spares the solves both underflow and most of th
 """
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from equinox.internal import unvmap_any
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from popest_jax.inference.directions import Matrix, Vector
@@ -20,14 +19,13 @@ from popest_jax.multilist import resolvent
 from popest_jax.multilist.columns import NO_SET, Columns, class_effects
 from popest_jax.multilist.lattice import Lattice, Patterns, allowed_steps, lattice, reach, segments
 from popest_jax.multilist.poisson import Cells, Counts, cell_fit
-from popest_jax.multilist.resolvent import Generator, Link, Mass
+from popest_jax.multilist.resolvent import Generator, Link, Mass, Solver
 from popest_jax.multilist.specification import Specification
 
 Slopes = Float[Array, "cell parameter"]
 
 # The contour keeps its relative accuracy while the rate of leaving the empty set is below this in one step.
 _STEP_RATE = 8.0
-_MOST_STEPS = 16
 _LARGEST_LOG_RATE = 300.0
 _TINY = 1e-300
 
@@ -46,8 +44,9 @@ class ChainKernel(eqx.Module):
 
     possible: Bool[ArrayLike, " cell"]
     allowed: Bool[ArrayLike, "state list"]
-    open_time: Float[ArrayLike, "segment list"]
-    arrivals: Float[ArrayLike, " segment"]
+    lengths: Float[ArrayLike, " segment"]
+    is_open: Bool[ArrayLike, "segment list"]
+    arrival: Float[ArrayLike, ""]
     n_lists: int = eqx.field(static=True)
     depth: int = eqx.field(static=True)
     directed: bool = eqx.field(static=True)
@@ -61,8 +60,9 @@ class ChainKernel(eqx.Module):
         return cls(
             reach(model, grid)[0],
             allowed_steps(model, grid.states),
-            lengths[:, None] * is_open,
-            lengths * (model.exposure == "uniform"),
+            lengths,
+            is_open,
+            np.array(model.exposure == "uniform", float),
             len(model.lists),
             depth,
             directed,
@@ -114,43 +114,34 @@ class ChainKernel(eqx.Module):
         return jax.nn.logsumexp(log_means, axis=0), slopes
 
     def _design(self, columns: Columns) -> _Design:
-        sets, targets = jnp.asarray(columns.sets), jnp.asarray(columns.targets)
+        # Terms that are known while tracing give constants, which no later call has to work out.
+        xp = np if isinstance(columns.sets, np.ndarray) else jnp
+        sets, targets = xp.asarray(columns.sets), xp.asarray(columns.targets)
         lacking = sets & ~self.grid.states[:, None].astype(np.int32)
         return _Design(
-            ((lacking == 0) & (sets == targets)).astype(float),
-            (jax.lax.population_count(lacking) == 1).astype(float),
-            ((targets[:, None] >> np.arange(self.n_lists, dtype=np.int32)) & 1).astype(float),
-            sets != targets,
+            jnp.asarray(((lacking == 0) & (sets == targets)).astype(float)),
+            jnp.asarray((xp.bitwise_count(lacking) == 1).astype(float)),
+            jnp.asarray(((targets[:, None] >> np.arange(self.n_lists, dtype=np.int32)) & 1).astype(float)),
+            jnp.asarray(sets != targets),
         )
 
     def _one_class(self, params: Vector, design: _Design, with_slopes: bool) -> tuple[Cells, Slopes | None]:
         holds = jnp.pad(design.holds, ((0, int(self.grid.is_cut)), (0, 0)))
         rates = _rates(params, design)
 
-        def through_segment(mass: Mass, segment: tuple[Array, Array]) -> tuple[Mass, None]:
-            open_time, arrivals = segment
+        parents = [level.parents for level in self.grid.levels[1:]]
+        solver = Solver(parents + [np.arange(len(parents[-1]))[None]] * self.grid.is_cut, self.rule)
 
-            def in_steps(mass: Mass, steps: int | Array) -> Mass:
-                generator = self._generator(params, design, rates, open_time / steps, with_slopes)
+        def through_segment(mass: Mass, segment: tuple[Any, Any]) -> tuple[Mass, None]:
+            length, is_open = segment
+            generator = self._generator(params, design, rates, is_open, with_slopes)
+            needed = 0 if self.endless else jax.lax.stop_gradient(generator.exits[0]) * length / _STEP_RATE
+            count = 1 + jnp.fmin(needed, resolvent.MOST_STEPS - 1).astype(int)
+            return resolvent.steps(solver, mass, generator, length / count, count), None
 
-                def once(_: int, mass: Mass) -> Mass:
-                    return resolvent.step(mass, generator, arrivals / steps, self.rule)
-
-                is_single = isinstance(steps, int) and steps == 1
-                return once(0, mass) if is_single else jax.lax.fori_loop(0, steps, once, mass)
-
-            if self.endless:
-                return in_steps(mass, 1), None
-            needed = jnp.sum(rates[0] * jnp.asarray(self.allowed)[0] * open_time) / _STEP_RATE
-            if with_slopes:
-                return in_steps(mass, 1 + jnp.fmin(needed, _MOST_STEPS - 1).astype(int)), None
-            # Reverse-mode differentiation needs a loop of known length.
-            split = jax.checkpoint(lambda mass: in_steps(mass, _MOST_STEPS))  # pyright: ignore
-            return jax.lax.cond(unvmap_any(needed > 1), split, lambda mass: in_steps(mass, 1), mass), None
-
-        present = (1 - jnp.sum(self.arrivals).round()) * (self.patterns == 0)
+        present = (1 - jnp.asarray(self.arrival)) * (self.patterns == 0)
         mass = Mass(present, jnp.zeros_like(holds) if with_slopes else None)
-        mass, _ = jax.lax.scan(through_segment, mass, (self.open_time, self.arrivals))  # pyright: ignore
+        mass, _ = jax.lax.scan(through_segment, mass, (self.lengths, self.is_open))  # pyright: ignore
         is_positive = mass.value > _TINY
         value = jnp.where(is_positive, mass.value, _TINY)
         log_means = holds @ params + jnp.log(value)
@@ -159,9 +150,9 @@ class ChainKernel(eqx.Module):
         return log_means, holds + jnp.where(is_positive[:, None], mass.slopes / value[:, None], 0.0)
 
     def _generator(
-        self, params: Vector, design: _Design, rates: Array, open_time: Array, with_slopes: bool
+        self, params: Vector, design: _Design, rates: Array, is_open: Array, with_slopes: bool
     ) -> Generator:
-        flows = self.allowed * open_time
+        flows = jnp.logical_and(self.allowed, is_open).astype(float)
         rates = rates * flows
         exits = rates.sum(axis=1)
         exit_slopes = design.awaits * (rates @ design.changes.T) if with_slopes else None
@@ -174,18 +165,17 @@ class ChainKernel(eqx.Module):
             if self.directed and with_slopes:
                 applies = design.awaits[parents] * design.changes.T[level.joined] * design.is_directed
                 slopes = flow[..., None] * applies
-            links.append(Link(level.cells, level.parents, flow, slopes))
+            links.append(Link(flow, slopes))
         if not self.grid.is_cut:
-            return Generator(exits, exit_slopes, links)
+            return Generator(exits, exit_slopes, links, self.arrival)
         # The last cell takes whatever leaves the deepest level, with that level's factors put back.
         last = self.grid.levels[-1].cells
         factor, slopes = jnp.exp(design.holds[last] @ params), None
         if exit_slopes is not None:
             slopes = (factor[:, None] * (exit_slopes[last] + exits[last, None] * design.holds[last]))[None]
             exit_slopes = jnp.pad(exit_slopes, ((0, 1), (0, 0)))
-        everyone = np.arange(last.stop - last.start)[None]
-        links.append(Link(slice(last.stop, last.stop + 1), everyone, (factor * exits[last])[None], slopes))
-        return Generator(jnp.append(exits, 0.0), exit_slopes, links)
+        links.append(Link((factor * exits[last])[None], slopes))
+        return Generator(jnp.append(exits, 0.0), exit_slopes, links, self.arrival)
 
 
 def _rates(params: Vector, design: _Design) -> Float[Array, "state list"]:

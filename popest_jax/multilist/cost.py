@@ -1,6 +1,7 @@
 """What a fit costs, and so the shapes of its batches. Nothing here is timed: results never depend on load."""
 
 import jax
+import numpy as np
 
 from popest_jax.multilist.chain import ChainKernel
 from popest_jax.multilist.problem import Problem
@@ -63,6 +64,6 @@ def fit_seconds(problem: Problem, n_terms: int) -> float:
     width = full_width(problem) or width_for(problem.required.sum() + n_terms)
     numbers = _numbers(problem, width)
     per_number = 3e-9 if numbers < 1e6 or not problem.model.is_chain else 1e-8
-    passes = len(problem.kernel.arrivals) if isinstance(problem.kernel, ChainKernel) else 1  # pyright: ignore
+    passes = np.size(problem.kernel.lengths) if isinstance(problem.kernel, ChainKernel) else 1
     starts = 1 if problem.model.classes == 1 else 100
     return starts * (4e-5 + _EVALUATIONS_PER_FIT * passes * numbers * per_number)

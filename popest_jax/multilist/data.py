@@ -41,8 +41,8 @@ class Overlaps(NamedTuple):
         return Overlaps.summed(keep_lists(self.patterns, positions), self.low, self.span)
 
     def empty_lists(self, lists: Sequence[str]) -> list[str]:
-        is_used = members(self.patterns, len(lists)).any(axis=0)
-        return [name for name, used in zip(lists, is_used, strict=True) if not used]
+        anyone = np.bitwise_or.reduce(self.patterns)
+        return [name for bit, name in enumerate(lists) if not anyone >> bit & 1]
 
 
 class Observed(NamedTuple):
@@ -93,7 +93,7 @@ def read_overlaps(
 
 
 def _merges(patterns: Patterns, span: Values) -> bool:
-    return np.count_nonzero(span) > len(np.unique(patterns[span > 0]))
+    return int(np.count_nonzero(span)) > len(np.unique(patterns[span > 0]))
 
 
 def _patterns(table: Table, layout: Layout) -> tuple[tuple[str, ...], Patterns]:
@@ -115,7 +115,7 @@ def _counts(table: Table, layout: Layout, patterns: Patterns) -> tuple[Values, V
     unseen = patterns == 0
     if layout.count is None:
         if unseen.any():
-            rows = first_few(table.frame.index[unseen], np.count_nonzero(unseen))
+            rows = first_few(table.frame.index[unseen], int(unseen.sum()))
             raise InputError(
                 f"{table.name}: the person in row {rows} is on no list. Such people are what is estimated: "
                 "remove the rows, or correct them."
@@ -174,7 +174,7 @@ def contradiction(overlaps: Overlaps, model: Specification, possible: Patterns) 
     seen = overlaps.patterns[overlaps.low > 0]
 
     def blame(wrong: Bool[np.ndarray, " pattern"], problem: str, option: str) -> str | None:
-        shown = first_few(map(repr, pattern_names(seen[wrong][:5], model.lists)), np.count_nonzero(wrong))
+        shown = first_few(map(repr, pattern_names(seen[wrong][:5], model.lists)), int(wrong.sum()))
         return f"People have the pattern {shown}, {problem}. Correct the data or {option}." if shown else None
 
     twice = np.bitwise_count(seen & model.bits(model.absorbing)) > 1

@@ -120,7 +120,7 @@ def bootstrap(
     def replicate(table: Tally) -> Task[tuple[float, float]]:
         found = (yield from plan.select(problems, table)).found
         advance(1)
-        return (found.fit.size, found.averaged) if found.fit.valid else (np.inf, np.inf)
+        return (float(found.fit.size), found.averaged) if found.fit.valid else (np.inf, np.inf)
 
     tables = bootstrap_tables(tally, fit, plan.options.replicates, plan.options.seed)
     return np.array((yield from together(map(replicate, tables), tables_in_hand(plan))))

@@ -88,7 +88,8 @@ class LogLinearKernel(eqx.Module):
     def _by_size(self, params: Vector) -> Float[Array, " size"]:
         """What heterogeneity adds to the log mean of a cell with each number of lists."""
         if self.classes == 1:
-            return heterogeneity_columns(self.heterogeneity, self.n_lists) @ params[1 : 1 + self._extra]
+            columns = heterogeneity_columns(self.heterogeneity, self.n_lists)
+            return jnp.dot(columns, params[1 : 1 + self._extra])
         factors, log_shares = class_effects(params, self.classes)
         return jax.nn.logsumexp(log_shares + factors * np.arange(self.n_lists + 1.0)[:, None], axis=1)
 

@@ -1,6 +1,7 @@
 """How a model is chosen and its uncertainty measured: the defaults, and the options that clash."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from popest_jax import options
 from popest_jax.errors import InputError
@@ -29,7 +30,7 @@ class Options:
     seed: int
 
 
-def _refuse(given: dict[str, object], reason: str) -> None:
+def _refuse(given: Mapping[str, object], reason: str) -> None:
     for option, value in given.items():
         if value is not None and value is not False:
             raise InputError(f"{option} {reason}")

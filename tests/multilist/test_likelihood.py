@@ -134,6 +134,13 @@ def test_the_likelihood_works_under_the_callers_transformations_and_lowers_for_c
     values, gradients = batched(points, data)
     np.testing.assert_allclose(values, [dense.log_likelihood(model, point, data) for point in points], 1e-9)
     assert np.isfinite(gradients).all()
+    curvature = jax.jit(jax.hessian(model.log_likelihood))(points[0], data)
+    np.testing.assert_allclose(
+        curvature,
+        dense.gradient(lambda point: batched(points * 0 + point, data)[1][0], points[0]),
+        1e-6,
+        1e-6,
+    )
     assert jax.export.export(batched, platforms=["cuda"])(points, data).platforms == ("cuda",)
 
 
