@@ -4,79 +4,134 @@ Near the estimate the score is a weighted sum of the counts. Its variance under 
 from the linear noise approximation, and the sandwich formula does the rest.
 """
 
-from typing import Any
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from popest_jax.epidemic.randomness import Track, follow, path_draws
+from popest_jax.epidemic.randomness import Track, follow, path_draws, track_size
 from popest_jax.epidemic.target import Target, inspect, logs_in
 from popest_jax.errors import EstimationError
 from popest_jax.inference import sandwich
-from popest_jax.inference.laplace import neighbours, slopes
+from popest_jax.inference.laplace import Laplace, Square, neighbours, slopes
 
 Weights = Float[np.ndarray, "interval coordinate"]
 
 
-def calibrate(
-    target: Target, mode: Float[np.ndarray, " coordinate"]
-) -> tuple[sandwich.Adjustment, sandwich.Adjustment]:
-    """The adjustment around the mode: in the coordinates of the search, and in those that `Target` takes."""
-    coordinates, bins = target.coordinates, target.counted
-    size, reported = len(coordinates.curve_names), np.asarray(bins.grid.reported)
+class Local(NamedTuple):
+    """Calibration at one peak: what it does to a distance from the mode, and the same as `Target` takes it."""
+
+    stretch: Square
+    adjustment: sandwich.Adjustment
+    jacobian: Square
+
+
+def calibrated(target: Target, peaks: Sequence[Laplace]) -> tuple[Target, list[Laplace]]:
+    """The target with its adjustment, and its peaks as they then are, roughly."""
+    local = [calibrate(target, peak.mode) for peak in peaks[:2]]
+    widened = [
+        peak._replace(covariance=one.stretch @ peak.covariance @ one.stretch.T)
+        for peak, one in zip(peaks, local, strict=False)
+    ]
+    adjustment = sandwich.alone(local[0].adjustment)
+    if len(local) > 1:
+        size, lift = len(adjustment.gate), _lift(target, peaks[0].mode, peaks[1].mode)
+        spreads = [
+            one.jacobian @ peak.covariance[:size, :size] @ one.jacobian.T
+            for peak, one in zip(widened, local, strict=True)
+        ]
+        adjustment = sandwich.blended(local[0].adjustment, local[1].adjustment, spreads[0] + spreads[1], lift)
+        widened[1] = widened[1]._replace(value=widened[1].value + lift)
+    return dataclasses.replace(target, adjustment=adjustment), [*widened, *peaks[2:]]
+
+
+def calibrate(target: Target, mode: Float[np.ndarray, " coordinate"]) -> Local:
+    coordinates, size = target.coordinates, len(target.coordinates.curve_names)
     found = inspect(target, neighbours(mode, size))
     logs = logs_in(found)
-    draw = path_draws(
-        target, {name: values[:1] for name, values in found.items()}, bins.weekdays, len(reported)
-    )
-    means, gradients = reported * found["expected"][0], reported[:, None] * slopes(found["expected"])
-    cv, reporting = draw["cv"][0], draw["reporting"][0]
-    if target.is_chain:
-        weights = _chain_weights(means, gradients, float(draw["N"][0]), cv)
-    else:
-        weights = gradients / (means + (cv * means) ** 2 + 1e-100)[:, None]
-    information = weights.T @ gradients
-    variance = weights.T @ (weights * (means * (1 - reporting) + (cv * means) ** 2)[:, None])
-    per_share = (reported * draw["pattern"][0] * draw["N"][0] * reporting)[:, None]
-    variance += _epidemic_variance(target, draw, weights * per_share)
+    information, variance = _score_moments(target, found, slopes(found["expected"]))
     if target.data.removals is not None and "gamma" in coordinates.names:
-        own, shared = _removal_terms(target, logs, information, reporting)
+        own, shared = _removal_terms(target, logs, information)
         information, variance = information + own, variance + own + shared
     precision = 1e-6 * np.eye(size)
     for name, prior in coordinates.priors.items():
         direction = slopes(logs[target.scale_name if name == "total" else name]) / prior.spread
         precision += target.prior_weight * np.outer(direction, direction)
-    if not np.isfinite(variance + information).all():
+    adjustment = sandwich.adjustment(
+        mode[:size], slopes(found["log_likelihood"]), information, variance, precision
+    )
+    stretch, jacobian = np.eye(len(mode)), np.eye(size)
+    stretch[:size, :size] = np.linalg.inv(adjustment.contraction)
+    if target.adjustment is not None:
+        folded = coordinates.fold(logs, np).T
+        jacobian = slopes(folded)
+        adjustment = adjustment.carried(folded[0], jacobian)
+    return Local(stretch, adjustment, jacobian)
+
+
+def _lift(target: Target, mode: np.ndarray, rival: np.ndarray) -> float:
+    """The gap in log-likelihood between two curves is a score too, and shrinks by its own excess variance."""
+    found = inspect(target, np.array([mode, rival]))
+    information, variance = _score_moments(target, found, np.diff(found["expected"], axis=0).T)
+    trust = min(1.0, (information.item() + 1e-9) / (variance.item() + 1e-9))
+    # Infectious periods tell the peaks apart directly, whatever the curve does.
+    return (trust - 1) * np.diff(found["log_likelihood"]).item() * (target.data.removals is None)
+
+
+def _score_moments(
+    target: Target, found: Mapping[str, np.ndarray], gradients: Weights
+) -> tuple[Square, Square]:
+    """The information and the score's variance, at the first point found, for these slopes of the means."""
+    bins = target.counted
+    reported = np.asarray(bins.grid.reported)
+    draw = path_draws(
+        target, {name: values[:1] for name, values in found.items()}, bins.weekdays, len(reported)
+    )
+    means, gradients = reported * found["expected"][0], reported[:, None] * gradients
+    cv, reporting = draw["cv"][0], draw["reporting"][0]
+    if target.is_chain:
+        weights, overdispersion = _chain_weights(means, gradients, float(draw["N"][0]), cv)
+    else:
+        weights = gradients / (means + (cv * means) ** 2 + 1e-100)[:, None]
+        overdispersion = weights * (cv * means)[:, None]
+    variance = overdispersion.T @ overdispersion + (1 - reporting) * weights.T @ (weights * means[:, None])
+    per_share = (reported * draw["pattern"][0] * draw["N"][0] * reporting)[:, None]
+    variance += _epidemic_variance(target, draw, weights * per_share)
+    if not np.isfinite(variance).all():
         raise EstimationError(
             "The epidemic's randomness cannot be computed at this estimate. Fix the infectious period with "
             "--fix, or give --no-calibration for the plain intervals."
         )
-    adjustment = sandwich.adjustment(
-        mode[:size], slopes(found["log_likelihood"]), information, variance, precision
-    )
-    if target.adjustment is None:
-        return adjustment, adjustment
-    folded = coordinates.fold(logs, np).T
-    return adjustment, adjustment.carried(folded[0], slopes(folded))
+    return weights.T @ gradients, variance
 
 
-def _chain_weights(means: np.ndarray, gradients: Weights, population: float, cv: float) -> Weights:
-    """A count enters its own term, and lowers the number at risk in every later one."""
+def _chain_weights(
+    means: np.ndarray, gradients: Weights, population: float, cv: float
+) -> tuple[Weights, Weights]:
+    """A count enters its own term, and lowers the number at risk in every later one.
+
+    Also gives the effect of each interval's noise. That noise moves cases in time and invents none, so it
+    reaches only its own term.
+    """
     at_risk = np.maximum(population - np.cumsum(means) + means, 1e-9 * population)
     hazard = np.minimum(means / at_risk, 1 - 1e-9)[:, None]
     spread = at_risk[:, None] * hazard * (1 - hazard)
     own = (gradients + hazard * (np.cumsum(gradients, 0) - gradients)) / (
         spread + (cv * spread) ** 2 + 1e-100
     )
-    return own + np.cumsum((own * hazard)[::-1], 0)[::-1] - own * hazard
+    return own + np.cumsum((own * hazard)[::-1], 0)[::-1] - own * hazard, own * cv * spread
 
 
 def _epidemic_variance(target: Target, draw: dict[str, np.ndarray], weights: Weights) -> np.ndarray:
     """The variance of a weighted sum of the intervals' masses, summed backwards over the shocks in each."""
-    grid, nothing = target.counted.grid, np.zeros(len(weights))
-    track: Any = (grid.edges, grid.changes, nothing, nothing, nothing)
+    grid, nothing = target.counted.grid, np.zeros(track_size(target))
+    padding = (0, len(nothing) - len(weights))
+    track: Any = (np.pad(grid.edges, padding, "edge"), grid.changes, nothing, nothing, nothing)
+    draw = draw | {"pattern": 1 + nothing[None], "shock": nothing[None]}
     found = follow(Track(target.model.dynamics, *track), draw, ["transition", "noise"])
-    transitions, noises = found["transition"][0], found["noise"][0]
+    transitions, noises = found["transition"][0], found["noise"][0, : len(weights)]
     effects = np.zeros((len(weights) + 1, transitions.shape[1], weights.shape[1]))
     for index in reversed(range(len(weights))):
         effects[index, -1] += weights[index]
@@ -85,7 +140,7 @@ def _epidemic_variance(target: Target, draw: dict[str, np.ndarray], weights: Wei
 
 
 def _removal_terms(
-    target: Target, logs: dict[str, np.ndarray], information: np.ndarray, reporting: float
+    target: Target, logs: dict[str, np.ndarray], information: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The infectious periods' information, and the covariance of their score with that of the onsets.
 
@@ -100,6 +155,10 @@ def _removal_terms(
         held.remove("N")
     jacobian = np.array([slopes(logs[name]) for name in ("gamma", *held)])
     along = np.linalg.pinv(jacobian)[:, 0] * rate[0] / np.exp(logs["gamma"][0])
-    recorded = ended * reporting / float(np.sum(target.data.counts))
+    recorded = (
+        ended
+        * (np.exp(logs["reporting"][0]) if "reporting" in logs else 1.0)
+        / float(np.sum(target.data.counts))
+    )
     shared = recorded * np.outer(information @ along, direction)
     return ended * np.outer(direction, direction), shared + shared.T

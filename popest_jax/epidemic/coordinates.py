@@ -40,6 +40,7 @@ class Coordinates(eqx.Module):
         log_r0_range: bounds on the logarithm of `beta / gamma`.
         floors: for `nu` and `cv`, the logarithm below which they hardly matter.
         log_unit: the logarithm of a typical rate, which frees the coordinates from the unit of time.
+        total_sharpness: the better the total is known, the nearer its bound may start to bend it.
         stages: the rates whose reciprocals add up to the generation time.
         shape_only: whether the data leave the scale open, so that only the curve's shape informs `rho`.
     """
@@ -49,6 +50,7 @@ class Coordinates(eqx.Module):
     log_r0_range: Any
     floors: dict[str, Any]
     log_unit: Any
+    total_sharpness: Any
     names: tuple[str, ...] = eqx.field(static=True)
     stages: tuple[str, ...] = eqx.field(static=True)
     changes: int = eqx.field(static=True)
@@ -58,6 +60,11 @@ class Coordinates(eqx.Module):
     @property
     def size(self) -> int:
         return len(self.names) + 6 * self.weekday
+
+    @property
+    def fixed_values(self) -> dict[str, float]:
+        """As they were given, without the rounding of the logarithm."""
+        return {name: float(f"{np.exp(value):.14g}") for name, value in self.fixed.items()}
 
     @property
     def curve_names(self) -> tuple[str, ...]:
@@ -132,7 +139,8 @@ class Coordinates(eqx.Module):
 
     def bound(self, name: str, value: Any, xp: Any) -> tuple[Any, Any]:
         """A logarithm kept inside its prior's range, and the log slope of that map."""
-        return _soft_clip(value, self.priors[name].lower, self.priors[name].upper, _SHARPNESS, xp)
+        sharpness = self.total_sharpness if name == "total" else _SHARPNESS
+        return _soft_clip(value, self.priors[name].lower, self.priors[name].upper, sharpness, xp)
 
     def weekday_factors(self, position: Any) -> Any:
         """Seven factors with a mean of 1. Here the coordinates lie along the last axis."""

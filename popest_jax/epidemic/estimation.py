@@ -1,22 +1,24 @@
 """One model fitted to one series, by sampling or by maximum likelihood."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from popest_jax.epidemic.calibration import calibrate
+from popest_jax.epidemic.calibration import calibrate, calibrated
 from popest_jax.epidemic.quantities import decided_by_prior, quantities
-from popest_jax.epidemic.search import climbed, find_peaks
+from popest_jax.epidemic.search import find_peaks
 from popest_jax.epidemic.series import Series
 from popest_jax.epidemic.settings import Settings
 from popest_jax.epidemic.target import Target, inspect, log_density, log_scales
 from popest_jax.inference import nuts, wald
 from popest_jax.inference.laplace import Laplace, neighbours, slopes
-from popest_jax.inference.sandwich import Adjustment
 from popest_jax.results import Estimate
+from popest_jax.runtime import thread_map
 
 Found = dict[str, np.ndarray]
 
@@ -66,22 +68,23 @@ def _sample_size(target: Target, settings: Settings) -> int:
     )
 
 
-def _stretch(adjustment: Adjustment, size: int) -> Float[np.ndarray, "coordinate coordinate"]:
-    """What calibration does to a distance from the mode."""
-    stretch, adjusted = np.eye(size), len(adjustment.centre)
-    stretch[:adjusted, :adjusted] = np.linalg.inv(adjustment.contraction)
-    return stretch
+def _located(target: Target, series: Series, calibration: bool) -> tuple[Target, list[Laplace], Found]:
+    """The target as it will be sampled, its peaks, and the details at the mode."""
+    peaks = find_peaks(target, series)
+    peak = inspect(target, peaks[0].mode[None])
+    if calibration:
+        target, peaks = calibrated(target, peaks)
+    return target, peaks, peak
 
 
 def _sampled(target: Target, series: Series, settings: Settings) -> Estimation:
-    peaks = find_peaks(target, series)
-    mode = peaks[0].mode
-    peak = inspect(target, mode[None])
-    if settings.calibration:
-        here, adjustment = calibrate(target, mode)
-        target, stretch = dataclasses.replace(target, adjustment=adjustment), _stretch(here, len(mode))
-        peaks = climbed(target, [mode + stretch @ (other.mode - mode) for other in peaks])
-    start = peaks[0]
+    # XLA compiles a program on one core, so the sampler's is compiled beside those of the search.
+    jobs: list[Callable[[], Any]] = [
+        partial(_located, target, series, settings.calibration),
+        partial(nuts.prepare, log_density, target, target.coordinates.size, fused=target.fused),
+    ]
+    (target, peaks, peak), _ = thread_map(operator.call, jobs)
+    start = max(peaks, key=lambda peak: peak.log_mass)
     posterior = nuts.sample(
         log_density,
         target,
@@ -108,7 +111,7 @@ def _maximised(target: Target, series: Series, settings: Settings) -> Estimation
     top, *others = find_peaks(target, series)
     stretch = np.eye(len(top.mode))
     if settings.calibration and top.converged:
-        stretch = _stretch(calibrate(target, top.mode)[0], len(top.mode))
+        stretch = calibrate(target, top.mode).stretch
     # What the data cannot determine is judged before calibration, which only widens the rest.
     plain = wald.uncertainty(top.information, largest_error=_LARGEST_ERROR)
     spread = plain._replace(covariance=stretch @ plain.covariance @ stretch.T)

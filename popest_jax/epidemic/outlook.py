@@ -10,13 +10,12 @@ from jaxtyping import Float
 
 from popest_jax.epidemic.dynamics import change_names
 from popest_jax.epidemic.estimation import Estimation
-from popest_jax.epidemic.randomness import Track, follow, path_draws
+from popest_jax.epidemic.randomness import Track, follow, path_draws, track_size
 from popest_jax.epidemic.series import Series
 from popest_jax.epidemic.settings import Settings
 from popest_jax.epidemic.target import Target
 from popest_jax.inference.diagnostics import summarise
 from popest_jax.results import Estimate
-from popest_jax.runtime import padded_size
 
 Paths = Float[np.ndarray, "draw interval"]
 
@@ -54,7 +53,7 @@ def limits(draws: Paths, level: float) -> dict[str, np.ndarray]:
 def track_for(target: Target, series: Series, ahead: Float[np.ndarray, " interval"]) -> tuple[Track, Any]:
     """The series followed by intervals of these lengths, and their weekdays."""
     edges = np.append(series.edges, series.edges[-1] + np.cumsum(ahead))
-    padding = padded_size(len(edges) - 1, 128) - len(series.counts)
+    padding = track_size(target, len(ahead)) - len(series.counts)
     counts, observed = (
         np.pad(part, (0, padding)) for part in (np.nan_to_num(series.counts), series.reported * 1.0)
     )
@@ -79,7 +78,7 @@ def outlook(found: Estimation, series: Series, settings: Settings, generator: np
     chosen = np.linspace(0, len(found.sample["mass"]) - 1, wanted).astype(int)
     sample = {name: values[chosen] for name, values in found.sample.items()}
     draws = path_draws(target, sample, weekdays, len(track.counts))
-    draws["randomness"] *= settings.calibration
+    draws["randomness"] = draws["randomness"] * settings.calibration
     draws["shock"] = generator.standard_normal(draws["shock"].shape)
     paths = follow(track, draws, ["mean", "variance", "cases", "state"])
     solved = np.isfinite(paths["state"]).all((1, 2)) & np.isfinite(sample["mass"]).all(1)

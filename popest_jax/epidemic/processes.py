@@ -67,13 +67,13 @@ def on_poisson_graph(
     end: float,
     generator: np.random.Generator,
 ) -> Cases:
-    """The exact process on a random graph, whose edges are drawn as the epidemic reaches them."""
+    """The exact process on a random graph, whose edges are drawn as the epidemic reaches them.
+
+    A step in transmission multiplies the number of edges that can carry it, and leaves their rate as it is.
+    """
     contact_rate = params["beta"] / params["degree"]
     periods = generator.exponential(1 / (params["gamma"] - contact_rate), population + initial)
-    # Exposure is the integral of the rate per contact, which the steps make piecewise linear in time.
-    times = np.array([0.0, *(time for time, _ in changes), end])
-    rates = contact_rate * np.cumprod([1.0, *(factor for _, factor in changes)])
-    exposures = np.append(0.0, np.cumsum(rates * np.diff(times)))
+    times, factors = [time for time, _ in changes], np.cumprod([1.0, *(factor for _, factor in changes)])
     onsets = np.full(population + initial, np.inf)
     waiting = [(0.0, person) for person in range(population, population + initial)]
     while waiting:
@@ -81,10 +81,13 @@ def on_poisson_graph(
         if onsets[person] < np.inf:
             continue
         onsets[person] = now
-        contacts = generator.integers(population, size=generator.poisson(params["degree"]))
-        needed = np.interp(now, times, exposures) + generator.exponential(size=len(contacts))
-        reached = np.interp(needed, exposures, times, right=np.inf)
-        infects = reached < now + periods[person]
+        contacts = generator.integers(population, size=generator.poisson(params["degree"] * factors.max()))
+        reached = now + generator.exponential(1 / contact_rate, len(contacts))
+        infects = reached < min(now + periods[person], end)
+        if changes:
+            infects &= (
+                factors.max() * generator.random(len(contacts)) < factors[np.searchsorted(times, reached)]
+            )
         for event in zip(reached[infects].tolist(), contacts[infects].tolist(), strict=True):
             heapq.heappush(waiting, event)
     return _by(end, onsets[:population], (onsets + periods)[:population])

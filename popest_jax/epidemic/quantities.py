@@ -21,6 +21,7 @@ def quantities(target: Target, positions: Float[np.ndarray, "*point coordinate"]
     if target.data.population is None or "total" in coordinates.names:
         logs[target.scale_name] = log_scales(target, flat)
     found = {name: np.broadcast_to(np.exp(value), len(flat)) for name, value in logs.items()}
+    found |= {name: np.full(len(flat), value) for name, value in coordinates.fixed_values.items()}
     if not dynamics.built_in:
         start = {name: np.full(len(flat), float(name == "s")) for name in dynamics.compartments}
         found["R0"] = np.broadcast_to(dynamics.reproduction(start | {"i": found["rho"]}, found), len(flat))

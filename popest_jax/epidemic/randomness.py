@@ -36,6 +36,12 @@ class Track(eqx.Module):
     future: Intervals
 
 
+def track_size(target: Target, ahead: int = 0) -> int:
+    """A padded length with room for the future, so that calibration and forecast share one program."""
+    size = len(target.counted.counts)
+    return size + max(64, 1 << (ahead - 1).bit_length())
+
+
 def path_draws(target: Target, found: Named, weekdays: Any, intervals: int) -> dict[str, np.ndarray]:
     """What `follow` needs, from the output of `inspect`, with no shocks."""
     values = {name: np.exp(logs) for name, logs in logs_in(found).items()}
@@ -128,7 +134,7 @@ def _follow(draw: Named, track: Track) -> dict[str, Array]:
     first = (
         solver.initial_values(dynamics, draw["rho"]),
         jnp.zeros((rows, rows)),
-        solver.first_pace(),
+        solver.first_pace(len(track.counts)),
         False,
     )
     steps = (track.edges[:-1], track.edges[1:], track.counts, track.observed, track.future)

@@ -1,5 +1,6 @@
 """The peaks of a density, from starting points spread over the plausible epidemics."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,7 +14,7 @@ from popest_jax.inference.laplace import Laplace, laplace
 
 _CANDIDATES = 500
 _R0_BANDS = (1.0, 1.7, 3.5)
-_NEGLIGIBLE = 15.0
+_NEGLIGIBLE = 40.0  # Calibration can raise a peak that the plain likelihood dismisses.
 
 
 def find_peaks(target: Target, series: Series) -> list[Laplace]:
@@ -31,10 +32,11 @@ def find_peaks(target: Target, series: Series) -> list[Laplace]:
         )
     best_by_band = order[np.unique(bands[order], return_index=True)[1]]
     starts = np.union1d(order[:2], best_by_band) if "gamma" in target.coordinates.names else order[:3]
-    return climbed(target, candidates[starts])
+    # Without its calibration, which is not yet known, the density compiles in half the time.
+    return _climbed(dataclasses.replace(target, adjustment=None), candidates[starts])
 
 
-def climbed(target: Target, starts: Iterable[Float[np.ndarray, " coordinate"]]) -> list[Laplace]:
+def _climbed(target: Target, starts: Iterable[Float[np.ndarray, " coordinate"]]) -> list[Laplace]:
     """The distinct peaks above these points, highest first, without those far below the highest."""
     tops = [laplace(log_density, target, start, fused=target.fused) for start in starts]
     peaks: list[Laplace] = []
@@ -42,7 +44,7 @@ def climbed(target: Target, starts: Iterable[Float[np.ndarray, " coordinate"]]) 
     for top in sorted(tops, key=lambda top: -top.value - 1e-3 * top.converged):
         offsets = ((top.mode - peak.mode, peak.covariance) for peak in peaks)
         distinct = all(offset @ np.linalg.solve(covariance, offset) > 1 for offset, covariance in offsets)
-        if not peaks or (distinct and top.log_mass > peaks[0].log_mass - _NEGLIGIBLE):
+        if not peaks or (distinct and top.converged and top.value > peaks[0].value - _NEGLIGIBLE):
             peaks.append(top)
     return peaks
 

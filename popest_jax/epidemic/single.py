@@ -99,7 +99,7 @@ def _model_facts(
         "calibrated": settings.calibration,
         "population": series.population and int(series.population),
         "degree": target.degree,
-        "fixed": {name: float(np.exp(value)) for name, value in target.coordinates.fixed.items()},
+        "fixed": target.coordinates.fixed_values,
         "changes": list(series.labels(target.counted.grid.changes)),
         "min_r0": settings.min_r0,
         "priors": priors,

@@ -25,7 +25,7 @@ Field = Callable[[Scalar, State], State]
 
 TOLERANCE = 1e-6
 TINY = 1e-290
-_MOST_STEPS = 50_000
+_SPARE_STEPS = 6000  # Enough for the infectious to fall by hundreds of orders of magnitude.
 
 
 class Pace(NamedTuple):
@@ -51,8 +51,8 @@ class Curve(NamedTuple):
     incidence: Float[Array, " interval"]
 
 
-def first_pace() -> Pace:
-    return Pace(jnp.array(jnp.inf), jnp.array(float(_MOST_STEPS)))
+def first_pace(intervals: int) -> Pace:
+    return Pace(jnp.array(jnp.inf), jnp.array(_SPARE_STEPS + 2.0 * intervals))
 
 
 def initial_values(dynamics: Dynamics, rho: Scalar) -> Float[Array, " row"]:
@@ -104,13 +104,17 @@ def cross(
         excess = jax.lax.stop_gradient(jnp.where(excess < 1e6, excess, 1e6))
         accepted = excess <= 1
         growth = jnp.minimum(0.95 * jax.lax.rsqrt(jnp.sqrt(excess + 1e-12)), 8.0)
+        # A sliver of an interval says nothing about the step that the next one can take.
+        following = jnp.where(growth == 8.0, jnp.maximum(pace.step, step * growth), step * growth)
         time = jnp.where(accepted, jnp.where(pieces == 1, stop, time + step), time)
-        return time, jnp.where(accepted, reached, state), Pace(step * growth, pace.left - 1)
+        return time, jnp.where(accepted, reached, state), Pace(following, pace.left - 1)
+
+    def unfinished(carry: tuple[Scalar, State, Pace]) -> Array:
+        time, _, pace = carry
+        return (time < end) & (pace.left > 0) & (pace.step > 1e-9 * (end - time))
 
     emptied = state * (np.arange(len(state)) < len(state) - 1)[:, None]
-    time, state, pace = jax.lax.while_loop(
-        lambda carry: (carry[0] < end) & (carry[2].left > 0), attempt, (span[0], emptied, pace)
-    )
+    time, state, pace = jax.lax.while_loop(unfinished, attempt, (span[0], emptied, pace))
     return jnp.where(time < end, jnp.nan, state), pace
 
 
@@ -165,4 +169,6 @@ def _scan(dynamics: Dynamics, sensitive: bool, vector: Array, grid: Grid) -> tup
     seeding = np.eye(len(dynamics.compartments) + 1)[1][:, None] * directions[:, names.index("rho")]
     state = initial_values(dynamics, vector[names.index("rho")])[:, None] * is_value + seeding
     steps = (grid.edges[:-1], grid.edges[1:], grid.reported)
-    return jax.lax.scan(interval, (state, jnp.zeros(len(directions)), first_pace()), steps)[1]
+    return jax.lax.scan(interval, (state, jnp.zeros(len(directions)), first_pace(len(grid.reported))), steps)[
+        1
+    ]

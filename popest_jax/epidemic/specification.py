@@ -58,6 +58,7 @@ def build_target(series: Series, dynamics: Dynamics, settings: Settings) -> tupl
         log_r0_range=np.array([math.log(end) if end else -math.inf for end in r0_range]),
         floors={name: np.float64(value) for name, value in floors.items()},
         log_unit=np.log(2 / series.spread),
+        total_sharpness=np.clip(np.sqrt(series.cases) / 2, 8, 500),
         names=names,
         stages=("gamma", "sigma") if dynamics is MODELS["seir"] else ("gamma",),
         changes=len(settings.changes),
@@ -155,7 +156,7 @@ def _default_prior(name: str, series: Series, dynamics: Dynamics) -> str:
     others = {
         "R0": "LogNormal(0.7, 1)",
         "rho": "LogNormal(-8, 3.5)",
-        "reporting": "Beta(0.5, 1)",
+        "reporting": "Kumaraswamy(0.5, 1)",
         "cv": "Exponential(3)",
     }
     return others.get(name, rate)

@@ -13,7 +13,7 @@ from popest_jax.epidemic.coordinates import WEEKDAY_SPREAD, Coordinates, Logs
 from popest_jax.epidemic.likelihood import Model, Observations, reported_shares
 from popest_jax.epidemic.solver import Curve, Scalar, solve
 from popest_jax.inference.kernels import map_rows
-from popest_jax.inference.sandwich import Adjustment
+from popest_jax.inference.sandwich import Blend
 
 Position = Float[Array, " coordinate"]
 
@@ -32,7 +32,7 @@ class Target(eqx.Module):
     coordinates: Coordinates
     data: Observations
     bins: Observations | None
-    adjustment: Adjustment | None
+    adjustment: Blend | None
     prior_weight: Any
     degree: Any = None
 

@@ -21,8 +21,8 @@ def headline(found: Estimation, series: Series, totals: Mapping[str, Estimate], 
     def stated(name: str) -> str:
         if estimates[name].lower is not None and estimates[name].lower == estimates[name].upper:
             return f"fixed at {format_number(estimates[name].estimate)}"
-        caveat = "the prior" if found.posterior else "chance"
-        return describe(estimates[name], level) + f", which {caveat} largely decides" * (name in found.vague)
+        caveat = "the prior largely decides" if found.posterior else "the data barely determine"
+        return describe(estimates[name], level) + f", which {caveat}" * (name in found.vague)
 
     sentences = [f"R0 is {stated('R0')}."]
     if "N" in estimates:

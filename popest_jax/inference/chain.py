@@ -94,6 +94,12 @@ def run_chain(
     return Stretch(positions, -kept[:, 0], diverged.any(1), *counts, jump_rate, tuning.step_size)
 
 
+def compile_ahead(log_density: LogDensity, data: Any, tuning: Tuning, *, fused: bool = False) -> None:
+    """Compile what `run_chain` will need, while another thread does something else."""
+    blanks = np.zeros((_BUFFER, len(tuning.centre))), np.zeros(_BUFFER), np.zeros(2, np.uint32)
+    _compiled(log_density, fused, jax.device_put(data), tuning, *blanks, 0, False)
+
+
 @partial(jax.jit, static_argnums=(0, 1))
 def _compiled(log_density: LogDensity, fused: bool, *arguments: Any) -> Any:
     return one_kernel(partial(_turns, log_density), fused)(*arguments)

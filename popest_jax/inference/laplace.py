@@ -72,5 +72,7 @@ def _climb(
         hessian = slopes(gradients)
         return Evaluation(values[0], gradients[0], -(hessian + hessian.T) / 2)
 
-    search = maximize(objective, start, Settings(direction=NEWTON, tolerance=1e-9, max_step=2.0))
+    search = maximize(
+        objective, start, Settings(direction=NEWTON, tolerance=1e-9, max_step=2.0, max_evaluations=120)
+    )
     return search.params, search.converged, search.value, search.evaluation.information

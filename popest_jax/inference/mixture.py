@@ -51,7 +51,7 @@ def resembling(peaks: Sequence[Laplace], draws: Points | None = None) -> Mixture
     peaks = peaks[:MOST_PEAKS]
     masses = softmax([peak.log_mass for peak in peaks])
     parts = [
-        ((mass + 1 / len(peaks)) / 2, peak.mode, peak.covariance)
+        ((mass + (mass > 1e-5) / len(peaks)) / 2 + 1e-200, peak.mode, peak.covariance)
         for mass, peak in zip(masses, peaks, strict=True)
     ]
     if draws is not None:

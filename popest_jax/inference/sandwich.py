@@ -13,6 +13,8 @@ from jaxtyping import Float
 Vector = Float[np.ndarray, " parameter"]
 Matrix = Float[np.ndarray, "parameter parameter"]
 
+_HAND_OVER = 20.0
+
 
 class Adjustment(NamedTuple):
     """The adjusted log-likelihood at `x` is the plain one at `moved` plus `tilt`: `moved, tilt = self(x)`."""
@@ -31,8 +33,37 @@ class Adjustment(NamedTuple):
         return Adjustment(centre, jacobian @ self.contraction @ inverse, inverse.T @ self.slope)
 
 
-def unadjusted(size: int) -> Adjustment:
-    return Adjustment(np.zeros(size), np.eye(size), np.zeros(size))
+class Blend(NamedTuple):
+    """An adjustment for each of two peaks. One alone would push the other peak away, and misjudge its height.
+
+    The second takes over as the logit `gate @ (x - middle)` rises, and brings `lift` to the log-likelihood.
+    """
+
+    first: Adjustment
+    second: Adjustment
+    gate: Vector
+    lift: Any
+
+    def __call__(self, point: Any) -> tuple[Any, Any]:
+        logit = (self.gate * (point - (self.first.centre + self.second.centre) / 2)).sum()
+        share = (1 + point.__array_namespace__().tanh(logit / 2)) / 2
+        (moved, tilt), (other_moved, other_tilt) = self.first(point), self.second(point)
+        return moved + share * (other_moved - moved), tilt + share * (other_tilt + self.lift - tilt)
+
+
+def alone(only: Adjustment) -> Blend:
+    return Blend(only, only, np.zeros(len(only.centre)), np.float64(0))
+
+
+def blended(first: Adjustment, second: Adjustment, covariance: Matrix, lift: float) -> Blend:
+    """The hand-over runs along the direction that best tells two peaks of this covariance apart."""
+    gap = second.centre - first.centre
+    direction = np.linalg.solve(covariance, gap)
+    return Blend(first, second, _HAND_OVER * direction / (direction @ gap), np.float64(lift))
+
+
+def unadjusted(size: int) -> Blend:
+    return alone(Adjustment(np.zeros(size), np.eye(size), np.zeros(size)))
 
 
 def adjustment(

@@ -1,0 +1,205 @@
+"""Whole fits of simulated outbreaks. Each new combination of options compiles, so the tests share a few."""
+
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib import pyplot
+from scipy import optimize
+
+from popest_jax import ConvergenceError, epidemic
+
+KNOWN_PERIOD = {"fix": {"gamma": 0.2}}
+
+
+def covers(estimate, truth):
+    return estimate.lower < truth < estimate.upper
+
+
+def width(estimate):
+    return estimate.upper - estimate.lower
+
+
+@pytest.fixture(scope="module")
+def outbreak():
+    data = epidemic.simulate(intervals=120, cv=0.1).data
+    return data.assign(date=pd.date_range("2024-01-01", periods=120))[["date", "cases"]]
+
+
+@pytest.fixture(scope="module")
+def fitted(outbreak):
+    return epidemic.fit(outbreak[:36], forecast=14, level=0.99, **KNOWN_PERIOD)
+
+
+def test_recovers_the_truth_and_the_future(fitted, outbreak):
+    assert covers(fitted.estimates["R0"], 2) and width(fitted.estimates["R0"]) < 0.5
+    assert covers(fitted.estimates["N"], 10_000)
+    assert fitted.details["decided_by_prior"] == [] and not fitted.details["misfit"]
+    forecast, future = fitted.tables["forecast"], outbreak[36:50].reset_index()
+    assert list(forecast["date"]) == list(future["date"])
+    assert future["cases"].between(forecast["lower"], forecast["upper"]).sum() >= 13
+    final = fitted.details["outlook"]["final_size"]
+    assert final["lower"] < outbreak["cases"].sum() < final["upper"]
+    assert final["estimate"] == pytest.approx(outbreak["cases"].sum(), rel=0.1)
+    peak = outbreak["date"][outbreak["cases"].rolling(7, center=True).mean().idxmax()]
+    assert abs(pd.Timestamp(fitted.details["outlook"]["peak_time"]["estimate"]) - peak).days <= 3
+    share = optimize.brentq(lambda share: 1 - share - np.exp(-2 * share), 0.1, 1)
+    assert fitted.details["outlook"]["attack_rate"]["estimate"] == pytest.approx(share, abs=0.06)
+    reproduction = fitted.tables["reproduction"]["estimate"]
+    assert (
+        reproduction.iloc[0] == pytest.approx(fitted.estimates["R0"].estimate, rel=0.02)
+        and reproduction.iloc[-1] < 1
+    )
+
+
+def test_every_form_of_the_result(fitted, tmp_path):
+    content = json.loads(json.dumps(fitted.to_dict(), allow_nan=False))
+    assert set(content["estimates"]["R0"]) == {"estimate", "lower", "upper", "mean", "ess", "r_hat"}
+    tree = fitted.to_datatree()
+    assert tree["posterior"]["R0"].shape == (4, 1000) and tree["log_likelihood"]["cases"].shape == (
+        4,
+        1000,
+        36,
+    )
+    assert list(fitted.plots) == ["forecast", "fit", "reproduction", "posterior"]
+    pyplot.close(fitted.plot())
+    pickle.loads(pickle.dumps(fitted)).write(tmp_path)
+    assert {"report.html", "forecast.csv", "checks.csv"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_the_command_agrees_and_nothing_compiles_again(fitted, outbreak, popest, tmp_path, compilations):
+    outbreak[:36].to_csv(tmp_path / "cases.csv", index=False)
+    with compilations() as compiled:
+        run = popest(
+            "epidemic",
+            "fit",
+            tmp_path / "cases.csv",
+            "--fix",
+            "infectious_period=5",
+            "--forecast",
+            14,
+            "--level",
+            0.99,
+            "--json",
+        )
+    assert (run.status, compiled) == (0, [])
+    assert run.json["estimates"] == fitted.to_dict()["estimates"]
+
+
+def test_a_fit_that_does_not_converge_says_so(outbreak, popest, tmp_path):
+    with pytest.raises(ConvergenceError, match="--draws") as caught:
+        epidemic.fit(outbreak[:36], draws=20, **KNOWN_PERIOD)
+    assert "NOT CONVERGED" in repr(caught.value.result)
+    outbreak[:36].to_csv(tmp_path / "cases.csv", index=False)
+    run = popest("epidemic", "fit", tmp_path / "cases.csv", "--fix", "gamma=0.2", "--draws", 20)
+    assert (run.status, run.out) == (3, "")
+
+
+def test_millions_of_cases_take_no_more_work(fitted, compilations):
+    data = epidemic.simulate(population=10**8, initial=200_000, process="dsa").data
+    with compilations() as compiled:
+        result = epidemic.fit(data, **KNOWN_PERIOD)
+    assert compiled == [] and result.estimates["R0"].estimate == pytest.approx(2, rel=2e-3)
+    assert result.details["sampler"]["gradients"] < 1.5 * fitted.details["sampler"]["gradients"]
+
+
+def test_before_the_peak_the_prior_decides_the_population(outbreak):
+    result = epidemic.fit(outbreak[:12], cumulative=False, **KNOWN_PERIOD)
+    assert "N" in result.details["decided_by_prior"] and "R0" not in result.details["decided_by_prior"]
+    assert any(note.startswith("The prior") for note in result.notes)
+
+
+def test_two_waves_plainly_do_not_fit():
+    wave = epidemic.simulate(beta=0.8, intervals=30).data["cases"]
+    result = epidemic.fit(pd.DataFrame({"day": range(60), "cases": [*wave, *wave]}), **KNOWN_PERIOD)
+    assert result.details["misfit"] and "does not fit" in result.headline
+
+
+@pytest.fixture(scope="module")
+def regions():
+    parts = [
+        epidemic.simulate(population=size, initial=size // 100, intervals=45, seed=index).data.assign(
+            region=f"r{index}"
+        )
+        for index, size in enumerate([20_000, 20_000, 10_000, 10_000, 300])
+    ]
+    return pd.concat([*parts, pd.DataFrame({"day": range(5), "cases": 0, "region": "NA"})])
+
+
+def test_groups_match_their_own_fits_and_pooling_narrows_the_smallest(regions):
+    apart = epidemic.fit(regions, by="region", **KNOWN_PERIOD)
+    assert list(apart.failures) == ["NA"] and "error" in apart.to_dict()["groups"]["NA"]
+    assert (
+        apart.groups["r4"].estimates
+        == epidemic.fit(regions[regions["region"] == "r4"], **KNOWN_PERIOD).estimates
+    )
+    pooled = epidemic.fit(regions, by="region", pool=True, **KNOWN_PERIOD)
+    assert covers(pooled.estimates["R0"], 2) and pooled.estimates["spread"].estimate < 0.1
+    assert width(pooled.groups["r4"].estimates["R0"]) < 0.6 * width(apart.groups["r4"].estimates["R0"])
+
+
+def test_both_peaks_are_kept_when_the_period_is_unknown():
+    result = epidemic.fit(epidemic.simulate(seed=1).data)
+    draws = result.posterior["R0"]
+    assert covers(result.estimates["R0"], 2) and min(np.mean(draws < 3), np.mean(draws > 3.5)) > 0.02
+    assert "R0" in result.details["decided_by_prior"]
+
+
+def test_calibration_restores_the_coverage():
+    options = {"population": 5000, "noise": "multinomial", "method": "mle"}
+    runs = [
+        epidemic.simulate(population=5000, beta=2, gamma=1, intervals=50, step=0.3, seed=seed)
+        for seed in range(60)
+    ]
+    data = pd.concat([run.data.assign(run=index) for index, run in enumerate(runs)])
+    plain, calibrated = (
+        epidemic.fit(data, by="run", calibration=calibration, **options)
+        .summary()
+        .xs("beta", level="quantity")
+        for calibration in (False, True)
+    )
+    assert ((plain["lower"] < 2) & (plain["upper"] > 2)).mean() < 0.7
+    assert ((calibrated["lower"] < 2) & (calibrated["upper"] > 2)).mean() > 0.85
+    assert calibrated["standard_error"].mean() == pytest.approx(calibrated["estimate"].std(), rel=0.25)
+
+
+def test_seir_with_a_step_weekdays_and_partial_reporting():
+    options = {"beta": 0.7, "sigma": 0.5, "change": {25: 0.4}, "reporting": 0.5, "process": "dsa"}
+    cases = epidemic.simulate("seir", population=10**7, initial=20_000, **options).data["cases"]
+    factors = np.array([1.4, 1.2, 1.1, 1.1, 1.0, 0.7, 0.5])
+    data = pd.DataFrame(
+        {"date": pd.date_range("2024-01-01", periods=60), "cases": np.round(cases * np.resize(factors, 60))}
+    )
+    result = epidemic.fit(
+        data,
+        model="seir",
+        population=10**7,
+        fix=["gamma=0.2", "latent_period=2"],
+        change="2024-01-25",
+        weekday=True,
+        method="mle",
+        forecast=7,
+    )
+    found = result.summary()["estimate"]
+    assert list(found[["beta", "change_1", "reporting"]]) == pytest.approx([0.7, 0.4, 0.5], rel=0.02)
+    assert list(found.filter(like="weekday")) == pytest.approx(factors, rel=0.01)
+    assert result.tables["forecast"].set_index("date")["estimate"].idxmin().day_name() == "Sunday"
+
+
+def test_a_users_own_model_fits_as_the_built_in_one_does(outbreak):
+    own = epidemic.Dynamics(
+        "mine",
+        lambda y, p: {
+            "s->i": p["beta"] * y["s"] * y["i"],
+            "i->r": p["gamma"] * y["i"],
+            "i->d": p["mu"] * y["i"],
+        },
+        lambda y, p: p["beta"] * y["s"] / (p["gamma"] + p["mu"]),
+        ("mu",),
+    )
+    mine = epidemic.fit(outbreak[:50], model=own, fix={"gamma": 0.15, "mu": 0.05}, method="mle")
+    usual = epidemic.fit(outbreak[:50], method="mle", **KNOWN_PERIOD)
+    for name in ("R0", "N"):
+        assert mine.estimates[name].to_dict() == pytest.approx(usual.estimates[name].to_dict(), rel=1e-3)

@@ -1,0 +1,139 @@
+"""The prior parser, the options, and the coordinates that carry the priors."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpyro import distributions
+from scipy import stats
+
+from popest_jax import InputError, PopestError, epidemic
+from popest_jax.epidemic.priors import FAMILIES, parse_distribution, prior_from
+from popest_jax.epidemic.series import Series
+from popest_jax.epidemic.settings import checked_settings
+from popest_jax.epidemic.specification import build_target
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+DEFAULTS = {name: value.default for name, value in inspect.signature(epidemic.fit).parameters.items()}
+
+
+@pytest.mark.parametrize(
+    ("text", "exact"),
+    [
+        ("Gamma(0.2,0.2)", stats.gamma(0.2, scale=5)),
+        (" dist.gamma(rate=1/4, concentration=2) ", stats.gamma(2, scale=4)),
+        ("Uniform(0.16, 0.17)", stats.uniform(0.16, 0.01)),
+        ("Normal(0.5, 1e-4)", stats.norm(0.5, 1e-4)),
+        ("Normal(-1, 2)", stats.truncnorm(0.5, np.inf, -1, 2)),
+        ("TruncatedNormal(1, 1, low=0.1, high=2)", stats.truncnorm(-0.9, 1, 1, 1)),
+    ],
+)
+def test_a_prior_is_normalised_on_the_parameters_range(text, exact):
+    prior, value = prior_from(parse_distribution(text), "beta"), exact.median()
+    assert prior.log_density(np.log(value)) == pytest.approx(exact.logpdf(value) + np.log(value), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Gama(1, 1)", "Did you mean 'Gamma'"),
+        ("Gamma()", "takes concentration, rate"),
+        ("Gamma(-1, 1)", "concentration must be above zero"),
+        ("Uniform(2, 1)", "low must be below high"),
+        ("Uniform(-2, -1)", "no mass"),
+        ("Gamma(exit(), 1)", "needs a number"),
+        ("__import__('os').getcwd()", "Cannot read"),
+    ],
+)
+def test_bad_priors_name_the_cause(text, message):
+    with pytest.raises(InputError, match=message):
+        prior_from(parse_distribution(text), "beta")
+
+
+NUMBERS = st.sampled_from(
+    ["0", "1", "-1", "0.5", "1/6", "1/0", "1e300", "1e-300", "1e999", "nan", "x", "2**3", "low=1", "scale=2"]
+)
+CALLS = st.builds(
+    lambda name, parts: f"{name}({','.join(parts)})", st.sampled_from(FAMILIES), st.lists(NUMBERS, max_size=3)
+)
+
+
+@given(st.text(max_size=30) | st.text("Gam(),.=/*-01 ", max_size=20) | CALLS)
+def test_any_text_gives_a_proper_prior_or_our_own_error(text):
+    try:
+        prior = prior_from(parse_distribution(text), "rho", high=1.0)
+    except PopestError:
+        return
+    assert np.isfinite([prior.log_mass, prior.centre, prior.spread]).all() and prior.upper <= 0
+
+
+@given(st.lists(st.text("betagm R0=/.1-", max_size=12), max_size=2))
+def test_any_fix_gives_positive_values_or_our_own_error(texts):
+    try:
+        settings = checked_settings(DEFAULTS | {"fix": texts})
+    except PopestError:
+        return
+    assert all(value > 0 for value in settings.fixed.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fix": "gama=1"}, "Did you mean 'gamma'"),
+        ({"fix": "nu=1"}, "Unknown parameter"),
+        ({"fix": ["gamma=1", "infectious_period=2"]}, "twice"),
+        ({"fix": "beta=1", "prior": "R0=Gamma(2,1)"}, "twice"),
+        ({"fix": "N=100"}, "--population"),
+        ({"fix": {"gamma": 0}}, "above zero"),
+        ({"fix": "cv=0.1", "noise": "multinomial"}, "--noise overdispersed"),
+        ({"fix": "R0=2", "min_r0": 3}, "--min-r0"),
+        ({"method": "mle", "draws": 100}, "--method nuts"),
+        ({"method": "mle", "prior": "beta=Gamma(1,1)"}, "--method nuts"),
+        ({"reporting": 0.5}, "--population"),
+        ({"reporting": 1.5, "population": 1e5}, "at most 1"),
+        ({"pool": True}, "--by"),
+        ({"degree": 5}, "network"),
+        ({"change": 1000}, "must lie between"),
+        ({"change": "2020-01-01"}, "must be a number"),
+        ({"forecast": 10**6}, "--forecast"),
+        ({"draws": 10**9}, "--draws"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        epidemic.fit(epidemic.simulate(population=500).data, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"model": "frailty", "prior": {"beta": distributions.Uniform(0.1, 3)}, "min_r0": 1},
+        {"model": "seir", "change": [8, 12], "prior": "infectious_period=Uniform(2, 9)"},
+        {"population": 900, "reporting": 1, "fix": "gamma=0.3"},
+        {"population": 900, "reporting": 1, "fix": "R0=2"},
+    ],
+)
+def test_the_coordinates_invert_and_carry_the_right_jacobian(options):
+    settings = checked_settings(DEFAULTS | options)
+    series = Series(np.arange(21.0), np.full(20, 9.0), 0.0, 1.0, False, population=options.get("population"))
+    coordinates = build_target(series, settings.models[0], settings)[0].coordinates
+
+    def logs_of(position):
+        logs, jacobian = coordinates.unfold(position)
+        logs["total"] = position[coordinates.names.index("total")] if "total" in coordinates.names else None
+        return jnp.stack([logs[name] for name in coordinates.names]), jacobian
+
+    positions = np.random.default_rng(0).normal(-0.3, 0.7, (20, coordinates.size))
+    matrices, jacobians = jax.jit(jax.vmap(jax.jacfwd(logs_of, has_aux=True)))(positions)
+    assert np.asarray(jacobians) == pytest.approx(np.linalg.slogdet(matrices)[1], abs=1e-6)
+    logs = coordinates.unfold(positions.T)[0] | {"total": np.zeros(20)}
+    logs = {name: np.broadcast_to(value, 20) for name, value in logs.items()}
+    again = coordinates.unfold(np.vstack([coordinates.fold(logs, np), logs["cv"]]), bounded=False)[0]
+    for name, values in again.items():
+        assert values == pytest.approx(logs[name], abs=1e-6), name
