@@ -27,6 +27,17 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         raise InputError(f"Cannot write {target}: {error.strerror or error}. Choose another path.") from error
 
 
+def check_folder(out: PathLike | None) -> None:
+    """Refuse an unusable --out before the work, not after it."""
+    if out is not None:
+        folder = Path(out).expanduser().absolute()
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(
+                f"--out {out}: {nearest} is not a folder that can be written to. Choose another."
+            )
+
+
 def write_text(path: PathLike, text: str) -> None:
     with atomic_path(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from popest_jax.errors import ConvergenceError, EstimationError, InputError, first_few
+from popest_jax.errors import ConvergenceError, EstimationError, first_few
+from popest_jax.files import check_folder
 
 if TYPE_CHECKING:
     from popest_jax.results import Result, Simulation
@@ -55,18 +56,8 @@ def use_compilation_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def check_folder(out: Path | None) -> None:
-    """Refuse an unusable --out before the work, not after it."""
-    if out is not None:
-        nearest = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(
-                f"--out {out}: {nearest} is not a folder that can be written to. Choose another."
-            )
-
-
-def run_fit(fit: Callable[[], "Result"], *, as_json: bool, out: Path | None) -> None:
-    """Call `fit`, then print and write its result."""
+def run_fit(fit: Callable[[], "Result"], *, as_json: bool, out: Path | None = None) -> None:
+    """Call `fit`, then print its result."""
     from popest_jax.results.strict_json import dumps
 
     check_folder(out)

@@ -3,6 +3,7 @@
 import importlib
 
 from popest_jax.cli import common
+from popest_jax.files import check_folder
 from popest_jax.options import SEED
 
 _FAMILIES = ("multilist", "epidemic", "register")
@@ -13,7 +14,7 @@ def demo(as_json: common.Json = False, out: common.Out = None, seed: common.Seed
     from popest_jax.results.strict_json import dumps
     from popest_jax.results.text import render_table
 
-    common.check_folder(out)
+    check_folder(out)
     common.use_compilation_cache()
     printed = {}
     for family in _FAMILIES:

@@ -176,11 +176,13 @@ class Result:
             groups.setdefault(group, {})[name] = xarray.DataArray(draws, coords, dims)
         return xarray.DataTree.from_dict({group: xarray.Dataset(arrays) for group, arrays in groups.items()})
 
-    def write(self, folder: PathLike) -> None:
-        """Write `result.json`, the tables as CSV and `report.html` into a folder."""
-        from popest_jax.results.folder import write_folder
+    def write(self, folder: PathLike | None) -> "Result":
+        """Write `result.json`, the tables as CSV and `report.html` into a folder, if one is given."""
+        if folder is not None:
+            from popest_jax.results.folder import write_folder
 
-        write_folder(self, folder)
+            write_folder(self, folder)
+        return self
 
     def __repr__(self) -> str:
         return text.render(self)
