@@ -84,9 +84,15 @@ def fit(
     lists: Annotated[
         Texts, _option("--list", "COLUMN", "A list's column, if not all are lists. Repeatable.")
     ] = None,
-    count: Annotated[str | None, _option("--count", "COLUMN", "The counts, if not count, freq or n.")] = None,
-    id: Annotated[str | None, _option("--id", "COLUMN", "The ids, with one row per person.")] = None,
-    history: Annotated[str | None, _option("--history", "COLUMN", "Patterns written as 0110.")] = None,
+    count_column: Annotated[
+        str | None, _option("--count-column", "COLUMN", "The counts, if not count, freq or n.")
+    ] = None,
+    id_column: Annotated[
+        str | None, _option("--id-column", "COLUMN", "The ids, with one row per person.")
+    ] = None,
+    history_column: Annotated[
+        str | None, _option("--history-column", "COLUMN", "Patterns written as 0110.")
+    ] = None,
     sheet: common.Sheet = None,
     decimal: common.Decimal = None,
     level: common.Level = LEVEL,
@@ -95,12 +101,12 @@ def fit(
     out: common.Out = None,
 ) -> None:
     """Estimate a population's size from a table with one column of 1 and 0 for each list."""
-    options = {name: value for name, value in locals().items() if name not in ("as_json", "out")}
+    options = {name: value for name, value in locals().items() if name != "as_json"}
     options["model"] = model or "ctmc"
 
     from popest_jax import multilist
 
-    common.run_fit(lambda: multilist.fit(**options), as_json=as_json, out=out)
+    common.run_fit(lambda: multilist.fit(**options), as_json=as_json)
 
 
 @app.command()

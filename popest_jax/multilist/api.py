@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from popest_jax.errors import InputError
+from popest_jax.files import PathLike, check_folder
 from popest_jax.multilist.data import Observed, check_lists, read_overlaps
 from popest_jax.multilist.notes import empty_list_notes
 from popest_jax.multilist.options import read_options
@@ -46,11 +47,12 @@ def fit(
     seed: int = SEED,
     level: float = LEVEL,
     lists: Names = None,
-    count: str | None = None,
-    id: str | None = None,
-    history: str | None = None,
+    count_column: str | None = None,
+    id_column: str | None = None,
+    history_column: str | None = None,
     sheet: str | None = None,
     decimal: str | None = None,
+    out: PathLike | None = None,
 ) -> Result:
     """Estimate the size N of a population from the overlaps of its lists.
 
@@ -75,16 +77,20 @@ def fit(
         diagnostics: run the checks that need further fits. By default they run unless they would be slow.
         method: "mle", or "nuts" to sample one given model with `chains` and `draws`.
         by: columns whose groups are fitted apart, and then totalled.
-        lists: the lists' columns. With `count`, `id` and `history`, needed only when they cannot be told.
+        lists: the lists' columns. Like the other columns' names, needed only when they cannot be told.
+        out: a folder for `result.json`, the tables and `report.html`.
 
     Raises:
         InputError: the data or an option is wrong.
         EstimationError: the data support no estimate.
     """
-    given = {name: value for name, value in locals().items() if name != "data" and value is not None}
+    given = {
+        name: value for name, value in locals().items() if name not in ("data", "out") and value is not None
+    }
+    check_folder(out)
     table = read_table(data, sheet=sheet, decimal=decimal)
     by = repeated(by)
-    observed = read_overlaps(table, lists=repeated(lists), count=count, id=id, history=history, by=by)
+    observed = read_overlaps(table, repeated(lists), count_column, id_column, history_column, by)
     absorbing, auto = _absorbing(absorbing, observed.lists)
     structure = {"absorbing": absorbing, "ordered": ordered, "exposure": exposure, "window": window}
     variation = {"heterogeneity": heterogeneity, "classes": classes}
@@ -101,7 +107,7 @@ def fit(
     options = read_options(richest, auto=auto, directed=directed, **choice, **spread, **sampling)  # pyright: ignore
     undirected = dataclasses.replace(options, scope=options.scope._replace(directed=False))
     plans = [Plan.of(each, options if each.is_chain else undirected, observed) for each in models]
-    return run_plans(plans, observed, bool(by), provenance(table, given))
+    return run_plans(plans, observed, bool(by), provenance(table, given)).write(out)
 
 
 def _absorbing(names: Names, lists: Sequence[str]) -> tuple[tuple[str, ...], bool]:

@@ -57,16 +57,15 @@ class Observed(NamedTuple):
 
 def read_overlaps(
     table: Table,
-    *,
     lists: Sequence[str] = (),
-    count: str | None = None,
-    id: str | None = None,
-    history: str | None = None,
+    count_column: str | None = None,
+    id_column: str | None = None,
+    history_column: str | None = None,
     by: Sequence[str] = (),
 ) -> Observed:
     """Read one row per person or per pattern. Without `by` there is one group, named ""."""
     by = [table.column(name) for name in by]
-    layout = find_layout(table, lists, count, id, history, by)
+    layout = find_layout(table, lists, count_column, id_column, history_column, by)
     names, patterns = _patterns(table, layout)
     low, span = _counts(table, layout, patterns)
     groups = table.group_rows(by) if by else {"": np.arange(len(table))}

@@ -1,7 +1,7 @@
 """Which columns of a table are the lists, the counts and the people's ids."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ def find_layout(
 ) -> Layout:
     """Complete what the options name from the columns' names and contents."""
     if lists and history is not None:
-        raise InputError("--list and --history both say where the lists are. Use one of them.")
+        raise InputError("--list and --history-column both say where the lists are. Use one of them.")
     lists = [table.column(name) for name in lists]
     count, id, history = (None if name is None else table.column(name) for name in (count, id, history))
     named = [*lists, *by, *(name for name in (count, id, history) if name is not None)]
@@ -51,15 +51,17 @@ def find_layout(
     id = id or claim(_id_column(table, spare))
     notes = []
     if not lists and history is None:
-        history = claim(_history_column(table, spare))
-        lists = [] if history else [name for name in spare if _is_list(table, name)]
+        kinds = {name: table.kind(name) for name in spare}
+        history = claim(_history_column(table, kinds))
+        if history is None:
+            lists = [name for name in spare if kinds[name] == "indicator" or _is_flawed_list(table, name)]
         spare = [name for name in spare if name not in lists]
-        numeric = [name for name in spare if table.kind(name) == "number"]
+        numeric = [name for name in spare if kinds[name] == "number"]
         if numeric and count is None and id is None:
             raise InputError(
                 f"{table.name}: the column {numeric[0]!r} holds numbers, and no column is named count, freq "
-                "or id. If it holds counts, say so with --count; if each row is one person, name the ids "
-                "with --id or the lists with --list."
+                "or id. If it holds counts, say so with --count-column; if each row is one person, name the "
+                "ids with --id-column or the lists with --list."
             )
     if spare:
         notes.append(
@@ -84,7 +86,9 @@ def _count_column(table: Table, spare: Sequence[str]) -> str | None:
     # The fourteenth of the lists A, B, C and so on is not a column of counts.
     found = [name for name in found if name_key(name) != "n" or not _has_yes_and_no(table, name)]
     if len(found) > 1:
-        raise InputError(f"{table.name}: {first_few(found)} could each hold the counts. Choose with --count.")
+        raise InputError(
+            f"{table.name}: {first_few(found)} could each hold the counts. Choose with --count-column."
+        )
     return found[0] if found else None
 
 
@@ -105,21 +109,19 @@ def _id_column(table: Table, spare: Sequence[str]) -> str | None:
     return None
 
 
-def _history_column(table: Table, spare: Sequence[str]) -> str | None:
-    def is_history(name: str) -> bool:
-        return bool(table.text(name).categories.str.fullmatch("[01]{2,}").all())
-
-    named = [name for name in _named(spare, _HISTORY_NAMES) if table.kind(name) != "indicator"]
-    others = [name for name in spare if table.kind(name) == "indicator" and not is_history(name)]
-    if len(others) >= 2 and not named:
+def _history_column(table: Table, kinds: Mapping[str, str]) -> str | None:
+    others = [name for name, kind in kinds.items() if kind != "indicator"]
+    if named := _named(others, _HISTORY_NAMES):
+        return named[0]
+    if len(kinds) - len(others) >= 2:
         return None
-    return next(iter(named or filter(is_history, spare)), None)
+    return next(
+        (name for name in others if table.text(name).categories.str.fullmatch("[01]{2,}").all()), None
+    )
 
 
-def _is_list(table: Table, name: str) -> bool:
+def _is_flawed_list(table: Table, name: str) -> bool:
     """A column that is mostly yes and no is a list with a slip in it, which must not be passed over."""
-    if table.kind(name) == "indicator":
-        return True
     text = table.text(name)
     words = text.categories.str.lower()
     is_plain = np.asarray(words.isin(("0", "1", "yes", "no", "true", "false", "x")))

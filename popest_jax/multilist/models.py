@@ -40,10 +40,10 @@ class Model(eqx.Module):
         return self.kernel.patterns
 
     def prepare(self, data: Data, **columns: Any) -> Counts:
-        """Read a table into the `data` of `log_likelihood`. `count`, `id` and `history` name columns."""
+        """Read a table into the `data` of `log_likelihood`. `columns` are named as in `fit`."""
         model, problem = self.specification, build_problem(self.specification)
         table = read_table(data)
-        named = () if columns.get("history") else [table.column(name) for name in model.lists]
+        named = () if columns.get("history_column") else [table.column(name) for name in model.lists]
         observed = read_overlaps(table, lists=named, **columns)
         if len(observed.lists) != len(model.lists):
             raise InputError(

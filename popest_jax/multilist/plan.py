@@ -95,7 +95,7 @@ class Plan:
         fits = {
             "none": 0,
             "threshold": steps,
-            "accelerated": 2.5 * steps,
+            "accelerated": 2.5 * steps + candidates**2 / 200,
             "forward": candidates * (steps + 1),
             "both": candidates * (steps + 1),
             "backward": candidates**2 / 2,

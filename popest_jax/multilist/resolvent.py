@@ -22,6 +22,7 @@ _ROOT = np.zeros((1, 0), int)
 # A dense product between two levels beats gathering rows, up to this many entries for each number in a row.
 _DENSE_ENTRIES = 100
 _MOST_GATHERED = 1 << 22
+_MOST_SOLVED = 1 << 21
 
 
 class Quadrature(NamedTuple):
@@ -100,6 +101,19 @@ def _times(left: Sequence[Array], right: Sequence[Array]) -> Pair:
 
 def step(solver: Solver, mass: Mass, generator: Generator, length: Float[Array, ""]) -> Mass:
     """Apply the rule's function of `length` times Q to `mass`, and add those who arrive meanwhile."""
+    per_node, count = (mass.value if mass.slopes is None else mass.slopes).size, len(solver.rule.nodes)
+    if per_node * count <= _MOST_SOLVED:
+        return _solve(solver, mass, generator, length)
+
+    # A large lattice takes its nodes one at a time, which bounds the memory.
+    def add_node(total: Mass, rule: Quadrature) -> tuple[Mass, None]:
+        return jax.tree.map(jnp.add, total, _solve(solver._replace(rule=rule), mass, generator, length)), None
+
+    rules = Quadrature(*(part[:, None] for part in solver.rule))
+    return jax.lax.scan(add_node, jax.tree.map(jnp.zeros_like, mass), rules)[0]
+
+
+def _solve(solver: Solver, mass: Mass, generator: Generator, length: Float[Array, ""]) -> Mass:
     rule = solver.rule
     shifted, height = np.real(rule.nodes) / length + generator.exits[:, None], np.imag(rule.nodes) / length
     scale = 1 / (shifted**2 + height**2)

@@ -23,6 +23,7 @@ THRESHOLD = 0.02
 NOBODY = 1e-3
 
 _MOST_PROMISING = 3
+_MOST_DOUBTFUL = 6
 _SMALLEST_GAIN = 1e-7
 
 
@@ -148,10 +149,14 @@ def accelerated(problem: Problem, tally: Tally, criterion: str) -> Task[Found]:
         ranked = (-gains).argsort(kind="stable")
         first = min(_MOST_PROMISING, np.count_nonzero(gains > max(0.85 * gains[ranked[0]], penalty)))
         yield ranked[:first]
-        doubtful = ranked[first : np.count_nonzero(gains > 0.5 * penalty)]
-        yield np.concatenate(
-            [doubtful, (problem.droppable(fit.mask) & (fit.change < 2 * penalty)).nonzero()[0]]
-        )
+        weak = (problem.droppable(fit.mask) & (fit.change < 2 * penalty)).nonzero()[0]
+        rest = np.concatenate([ranked[first : np.count_nonzero(gains > 0.5 * penalty)], weak])
+        if len(rest) > _MOST_DOUBTFUL:
+            rest = rest[
+                np.where(fit.mask, fit.change - penalty, penalty - gains)[rest].argsort(kind="stable")
+            ]
+        for start in range(0, len(rest), _MOST_DOUBTFUL):
+            yield rest[start : start + _MOST_DOUBTFUL]
 
     return (yield from _descend(found, tally, criterion, offers, scored=True))
 

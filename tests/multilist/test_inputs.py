@@ -37,9 +37,9 @@ def test_every_layout_is_the_same_table(three, tmp_path):
 
 def test_options_name_the_columns(three):
     unusual = three.rename(columns={"count": "Anzahl"}).assign(female=[0, 1] * 3 + [0])
-    with pytest.raises(InputError, match=r"'Anzahl'.*--count"):
+    with pytest.raises(InputError, match=r"'Anzahl'.*--count-column"):
         size(unusual)
-    assert size(unusual, count="anzahl", lists=list("ABC")) == pytest.approx(size(three))
+    assert size(unusual, count_column="anzahl", lists=list("ABC")) == pytest.approx(size(three))
 
 
 def test_zero_cells_may_be_left_out(table):

@@ -7,7 +7,7 @@ import pytest
 from scipy.linalg import expm
 
 from popest_jax import InputError, multilist
-from popest_jax.multilist import Chain, Counts, LogLinear
+from popest_jax.multilist import Chain, Counts, LogLinear, resolvent
 from popest_jax.multilist.chain import ChainKernel
 from tests.multilist import dense
 
@@ -108,6 +108,18 @@ def test_the_deepest_cells_of_thirteen_lists_are_accurate():
         exact = (-np.expm1(-rate)) ** sizes * np.exp(-rate * (13 - sizes))
         found = expected_counts(model, np.append(0.0, np.full(13, np.log(rate))))
         np.testing.assert_allclose(found, exact, rtol=1e-7)
+
+
+def test_a_large_lattice_takes_its_nodes_in_turn_with_the_same_result(monkeypatch):
+    model = Chain(["A", "B"], terms="A->B")
+    params, data = np.array([5.0, -1, 0.5, 0.7]), Counts(np.array([0.0, 20, 50, 30]), np.zeros(4))
+    monkeypatch.setattr(resolvent, "_MOST_SOLVED", 0)
+    monkeypatch.setattr(resolvent, "_DENSE_ENTRIES", 0)
+    monkeypatch.setattr(resolvent, "_MOST_GATHERED", 0)
+    found = evaluate(model.kernel, params, model.columns, data)
+    np.testing.assert_allclose(found.extra.means, dense.expected_counts(model, params), rtol=1e-10)
+    slow = dense.gradient(lambda point: dense.log_likelihood(model, point, data), params)
+    np.testing.assert_allclose(found.gradient, slow, rtol=1e-7)
 
 
 def test_a_cut_lattice_gives_the_same_cells_and_their_remainder():
