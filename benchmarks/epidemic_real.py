@@ -1,9 +1,8 @@
-"""Real series: `python -m benchmarks.epidemic_real [published] [convergence] [forecasts]`"""
+"""Real series: `python -m benchmarks.epidemic_real [published] [convergence]`"""
 
 import sys
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
 from benchmarks.harness import data_file
@@ -30,15 +29,14 @@ GROUPED = {
     "covid_china_53_cities_smoothed": "region",
 }
 POPULATIONS = {"plague_eyam_1666": 254, "h1n1_wsu_2009": 18_234}
-HORIZON = 7
 
 
-def _table(name: str) -> pd.DataFrame:
+def read(name: str) -> pd.DataFrame:
     return pd.read_csv(data_file(f"epidemic/{name}.csv"))
 
 
 def published() -> Iterator[pd.DataFrame]:
-    cities, authors = _table("covid_china_53_cities_smoothed"), _table("published_covid").set_index("region")
+    cities, authors = read("covid_china_53_cities_smoothed"), read("published_covid").set_index("region")
     found = epidemic.fit(cities, by="region", **PAPER).summary().xs("R0", level="quantity")["mean"]
     gaps = 100 * (found / authors["R0_mean_sir"] - 1).abs()
     yield pd.DataFrame(
@@ -68,7 +66,7 @@ def published() -> Iterator[pd.DataFrame]:
             }
         )
     yield pd.DataFrame(rows)
-    times, counts = _table("ebola_drc_2018_linelist"), _table("ebola_drc_2018")
+    times, counts = read("ebola_drc_2018_linelist"), read("ebola_drc_2018")
     rows = []
     for wave, gamma in ((2, 0.178), (3, 0.214)):
         cases, days = times[times["wave"] == wave], counts[counts["wave"] == wave]
@@ -99,70 +97,17 @@ def _mixing(name: str, result: Result) -> dict[str, object]:
 
 
 def convergence() -> Iterator[pd.DataFrame]:
-    rows = [_mixing(name, epidemic.fit(_table(name), by=GROUPED.get(name))) for name in (*SERIES, *GROUPED)]
+    rows = [_mixing(name, epidemic.fit(read(name), by=GROUPED.get(name))) for name in (*SERIES, *GROUPED)]
     rows += [
-        _mixing(f"{name}, N given", epidemic.fit(_table(name), population=size))
+        _mixing(f"{name}, N given", epidemic.fit(read(name), population=size))
         for name, size in POPULATIONS.items()
     ]
     yield pd.DataFrame(rows)
 
 
-def _daily_series() -> Iterator[tuple[str, str, np.ndarray]]:
-    """Every daily series of at least 250 cases."""
-    for name in (*SERIES[1:5], SERIES[6], "ebola_drc_2018", "covid_china_53_cities"):
-        table = _table(name)
-        for group, rows in table.groupby(GROUPED[name]) if name in GROUPED else [("", table)]:
-            if rows["cases"].sum() >= 250:
-                yield (
-                    "COVID-19 cities" if name.startswith("covid") else "other outbreaks",
-                    f"{name} {group}",
-                    rows["cases"].to_numpy(float),
-                )
-
-
-def _crps(draws: np.ndarray, observed: np.ndarray) -> np.ndarray:
-    ranks = (2 * np.arange(1, len(draws) + 1) - len(draws) - 1)[:, None]
-    return np.abs(draws - observed).mean(0) - (ranks * np.sort(draws, 0)).sum(0) / len(draws) ** 2
-
-
-def _naive(past: np.ndarray) -> np.ndarray:
-    """The last value, spread by a random walk of the changes so far, of either sign."""
-    known = np.maximum(past[np.isfinite(past)], 0)
-    changes = np.random.default_rng(0).choice(np.append(np.diff(known), -np.diff(known)), (4000, HORIZON))
-    return np.maximum(known[-1] + changes.cumsum(1), 0)
-
-
-def forecasts() -> Iterator[pd.DataFrame]:
-    """Default forecasts of the next week, made three days before and a week after the peak of the weekly mean."""
-    cuts = {}
-    for kind, name, counts in _daily_series():
-        peak = int(pd.Series(counts).rolling(7, center=True, min_periods=4).mean().idxmax()) + 1
-        for when, cut in (("before the peak", peak - 3), ("after the peak", peak + 7)):
-            if 5 <= cut <= len(counts) - HORIZON:
-                cuts[f"{name}, {when}"] = (when, kind, counts[:cut], counts[cut : cut + HORIZON])
-    data = pd.concat(
-        pd.DataFrame({"cut": key, "day": range(len(past)), "cases": past})
-        for key, (_, _, past, _) in cuts.items()
-    )
-    result = epidemic.fit(data, by="cut", forecast=HORIZON, cumulative=False)
-    print(f"{len(result.failures)} of {len(cuts)} fits failed", *result.failures.items(), sep="\n")
-    rows = []
-    for key in cuts.keys() - result.failures.keys():
-        when, kind, past, future = cuts[key]
-        row, scored = {"when": when, "series": kind}, future >= 0
-        for label, draws in (("model", result.groups[key].fitted.forecasts), ("naive", _naive(past))):
-            lower, upper = np.quantile(draws, [0.025, 0.975], axis=0)
-            row[f"{label}_coverage"] = 100 * ((lower <= future) & (future <= upper))[scored].mean()
-            row[f"{label}_crps"] = _crps(draws, future)[scored].mean()
-        rows.append(row | {"model_better": row["model_crps"] < row["naive_crps"], "forecasts": 1})
-    totals = {"forecasts": "sum", "model_better": "sum"}
-    means = dict.fromkeys(("model_coverage", "naive_coverage", "model_crps", "naive_crps"), "mean")
-    yield pd.DataFrame(rows).groupby(["when", "series"]).agg(totals | means)
-
-
 if __name__ == "__main__":
     use_compilation_cache()
-    for job in (published, convergence, forecasts):
+    for job in (published, convergence):
         if job.__name__ in (sys.argv[1:] or [job.__name__]):
             for table in job():
                 print(f"{job.__name__}\n{render_table(table)}\n", flush=True)

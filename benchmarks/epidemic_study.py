@@ -1,7 +1,7 @@
 """Do the intervals cover? `python -m benchmarks.epidemic_study [--replicates N] [--store FILE] [DESIGN ...]`
 
-Each replicate is an exact stochastic epidemic, fitted by the default method and by the paper's. With `--store`
-finished replicates are kept, and a second run goes on from them.
+Each replicate is an exact stochastic epidemic, fitted by the default method and by the paper's. With
+`--store` finished replicates are kept, and a second run goes on from them.
 """
 
 import argparse

@@ -30,7 +30,8 @@ def fit(
         str | None,
         _option(
             "FRACTION|estimate",
-            "With --population: the share of cases reported. Estimated by default, but 1 under --noise multinomial.",
+            "With --population: the share of cases reported. "
+            "Estimated by default, but 1 under --noise multinomial.",
         ),
     ] = None,
     times: Annotated[

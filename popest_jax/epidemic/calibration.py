@@ -21,7 +21,7 @@ Weights = Float[np.ndarray, "interval coordinate"]
 
 
 class Local(NamedTuple):
-    """Calibration at one peak: what it does to a distance from the mode, and the same as `Target` takes it."""
+    """Calibration at one peak: what it does to a distance from the mode, and the form that `Target` takes."""
 
     stretch: Square
     adjustment: sandwich.Adjustment

@@ -5,7 +5,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from popest_jax.epidemic.estimation import Estimation
-from popest_jax.epidemic.outlook import Paths, future_track, limits, noisy_counts
+from popest_jax.epidemic.outlook import Paths, count_moments, future_track, limits, noisy_counts
 from popest_jax.epidemic.randomness import follow, path_draws
 from popest_jax.epidemic.series import Series
 from popest_jax.epidemic.settings import Settings
@@ -70,11 +70,8 @@ def _residuals(
     """Of the data and then of replicates, against predictions that allow for the epidemic's randomness."""
     (track, weekdays), past = future_track(found.target, series, settings.forecast), len(series.counts)
     draw = path_draws(found.target, found.peak, weekdays, len(track.counts))
-    path = {name: rows[0, :past] for name, rows in follow(track, draw, ["mean", "variance"]).items()}
-    reports = draw["N"] * draw["reporting"] * draw["pattern"][0, :past]
-    means = np.nan_to_num(reports * path["mean"])
-    excess = np.maximum(np.nan_to_num(reports**2 * path["variance"]) - draw["reporting"] * means, 0.0)
-    noise = excess + (draw["cv"] * means) ** 2
+    path = follow(track, draw, ["mean", "variance"])
+    means, noise = np.nan_to_num(count_moments(draw, path, slice(past)))
     replicated = noisy_counts(np.tile(means, (_REPLICATES, 1)), noise, generator)
     # Square roots tame the skew of small counts.
     roots = np.sqrt(np.vstack([np.nan_to_num(series.counts), replicated]) + 3 / 8)
@@ -91,7 +88,8 @@ def misfit_notes(checks: pd.DataFrame, found: Estimation) -> list[str]:
     if plain("serial correlation", _PLAIN_CORRELATION):
         notes.append(
             f"{MISFIT}: the counts run above and below the curve for long stretches "
-            f"(serial correlation {checks['observed']['serial correlation']:.2f}), so the intervals are too narrow. "
+            f"(serial correlation {checks['observed']['serial correlation']:.2f}), "
+            "so the intervals are too narrow. "
             "Look at the plot, and try --change, another --model, or one wave at a time."
         )
     if plain("dispersion", _PLAIN_DISPERSION * checks["replicated"]["dispersion"]):

@@ -61,7 +61,8 @@ def compared(
     for name, (_, left_out) in scores.items():
         if doubtful := int((left_out.shapes > evidence.UNRELIABLE_SHAPE).sum()):
             notes.append(
-                f"Leave-one-out for {name} is unreliable in {doubtful} intervals, which sway the fit (Pareto k above 0.7)."
+                f"Leave-one-out for {name} is unreliable in {doubtful} intervals, "
+                "which sway the fit (Pareto k above 0.7)."
             )
     return table.sort_values("log_evidence", ascending=False, kind="stable"), notes
 

@@ -192,7 +192,7 @@ class Coordinates(eqx.Module):
 
 
 def _log_bent(value: Any, knee: Any, xp: Any) -> tuple[Any, Any]:
-    """The logarithm of a value that below the knee bends gently to stay positive, and the log slope of that."""
+    """The logarithm of a value that below the knee bends gently to stay positive, and its log slope."""
     depth = xp.maximum(1 - value / knee, 0.0)
     logarithm = xp.log(xp.maximum(value, knee)) - xp.log1p(depth + depth**2)
     return logarithm, xp.log1p(2 * depth) - 2 * xp.log1p(depth + depth**2) - logarithm

@@ -7,7 +7,8 @@ from popest_jax.epidemic.simulation import simulate
 from popest_jax.results import Result
 
 _STORY = (
-    "An outbreak in a town of 20,000 starts from 40 cases. For 45 days, about 40% of cases are reported, with "
+    "An outbreak in a town of 20,000 starts from 40 cases. "
+    "For 45 days, about 40% of cases are reported, with "
     "noise. The fit is told only the town's size and the infectious period, five days."
 )
 

@@ -18,7 +18,7 @@ _RESERVED = ("beta", "gamma", "rho", "R0", "N", "cv", "reporting", "infectious_p
 
 @dataclasses.dataclass(frozen=True)
 class Dynamics:
-    """A compartment model in shares of the initial susceptibles: `s` starts at 1, `i` at `rho`, the rest at 0.
+    """A model in shares of the initial susceptibles: `s` starts at 1, `i` at `rho`, the rest at 0.
 
     Attributes:
         flows: takes the state and the parameters, as dicts, and gives the rate of each move of people, such
@@ -44,7 +44,8 @@ class Dynamics:
             raise unknown("counted flow", self.counted, self.moves, f"the model {self.name!r}")
         if self.moves[self.counted][1] in self.not_yet_counted or "s" not in self.not_yet_counted:
             raise InputError(
-                f"In the model {self.name!r}, people must pass from 's' through {self.counted!r} at most once. "
+                f"In the model {self.name!r}, people must pass from 's' "
+                f"through {self.counted!r} at most once. "
                 "Let them leave the model, or enter a compartment that does not lead back."
             )
 

@@ -117,10 +117,12 @@ def _pooled_jobs(
     }
     typical = next(iter(draws))
     note = (
-        f"Pooled: log {typical} is normal across groups, and `spread` is its standard deviation, with the prior "
+        f"Pooled: log {typical} is normal across groups, and `spread` is "
+        "its standard deviation, with the prior "
         f"HalfNormal({SPREAD_PRIOR_SCALE}). Every other parameter is each group's own."
     )
-    headline = f"Pooled {len(fits)} of {len(groups)} groups. In a typical one, {typical} is {describe(estimates[typical], settings.level)}."
+    answer = describe(estimates[typical], settings.level)
+    headline = f"Pooled {len(fits)} of {len(groups)} groups. In a typical one, {typical} is {answer}."
     return jobs, {
         "headline": headline,
         "estimates": estimates,

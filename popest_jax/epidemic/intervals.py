@@ -108,7 +108,8 @@ def _given_starts(starts: Column, ends: Column, dated: bool, gaps: str | None, n
     overlap = np.append(False, starts[1:] < ends[:-1] - 1e-9 * (ends - starts)[1:])
     if (bad := overlap | (starts >= ends)).any():
         raise InputError(
-            f"The interval ending at {first_few(spelled(end, dated) for end in ends[bad])} overlaps another, or "
+            f"The interval ending at {first_few(spelled(end, dated) for end in ends[bad])} "
+            "overlaps another, or "
             "does not end after it starts. Correct the times, or name a column of groups with --by."
         )
     return starts

@@ -90,7 +90,7 @@ class Observations(eqx.Module):
         population: float | None = None,
         changes: Sequence[float] = (),
     ) -> "Observations":
-        """Onsets from time 0 to `end`, by default the last; infectious periods that ended, and that had not."""
+        """Onsets from time 0 to `end`, by default the last; infectious periods that had ended, or not."""
         onsets = np.sort(np.asarray(onsets, float))
         if not len(onsets) or not 0 <= onsets[0] <= onsets[-1] <= (np.inf if end is None else end):
             raise InputError("Onset times must lie between 0 and the end of observation.")
@@ -121,7 +121,7 @@ class Model(eqx.Module):
         self.noise = check_choice("--noise", noise, NOISES)
 
     def log_likelihood(self, params: Named, data: Observations) -> Scalar:
-        """Multinomial noise gives the value without its combinatorial constant; overdispersed, the full one."""
+        """Under multinomial noise the combinatorial constant is left out."""
         require_float64("The epidemic likelihood")
         needed = [*self.dynamics.names, *change_names(len(data.grid.changes))]
         if self.noise == "overdispersed":

@@ -35,14 +35,16 @@ def series_from_cases(
     start = _time_zero(onsets, whole, dated, notes) if start is None else start
     if onsets.min() < start + whole or (end is not None and onsets.max() > end):
         raise InputError(
-            f"The onsets run from {spelled(onsets.min(), dated)} to {spelled(onsets.max(), dated)}, which is not "
+            f"The onsets run from {spelled(onsets.min(), dated)} to "
+            f"{spelled(onsets.max(), dated)}, which is not "
             "after --start and up to --end. Widen the period, or remove those cases."
         )
     if not exact:
         days = np.ceil((onsets.max() if end is None else end) - start)
         check_length(days)
         notes.append(
-            f"Read {len(onsets):,} rows as one case each, and counted them by {'day' if dated else 'unit of time'}."
+            f"Read {len(onsets):,} rows as one case each, and counted them "
+            f"by {'day' if dated else 'unit of time'}."
         )
         if np.isfinite(removals).any():
             notes.append("The removal times were not used. They are with --times exact.")
@@ -55,7 +57,8 @@ def series_from_cases(
     ended = np.isfinite(periods) & ~ongoing
     times = ExactTimes(onsets - start - 0.5 * whole, periods[ended], periods[ongoing])
     notes.append(
-        f"Read {len(onsets):,} exact onsets{', each at the middle of its day' * whole}, {ended.sum():,} removals, "
+        f"Read {len(onsets):,} exact onsets{', each at the middle of its day' * whole}, "
+        f"{ended.sum():,} removals, "
         f"and {ongoing.sum():,} cases known to be still infectious."
     )
     step = 1.0 if 16 <= duration <= 256 else duration / _BINS

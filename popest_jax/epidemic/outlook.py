@@ -1,4 +1,4 @@
-"""The course of the outbreak: the fitted curve, the reproduction number, the forecast, the peak and the end."""
+"""The course of the outbreak: the reproduction number, the forecast, the peak and the end."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -18,6 +18,7 @@ from popest_jax.inference.diagnostics import summarise
 from popest_jax.results import Estimate
 
 Paths = Float[np.ndarray, "draw interval"]
+Arrays = Mapping[str, np.ndarray]
 
 _PATHS = 400
 _FORECAST_PATHS = 1000
@@ -34,6 +35,9 @@ class Outlook:
     tables: Mapping[str, pd.DataFrame]
     totals: Mapping[str, Estimate]
     forecasts: Paths
+
+
+_NONE = Outlook({}, {}, np.zeros((0, 0)))
 
 
 def noisy_counts(means: Any, variances: Any, generator: np.random.Generator) -> np.ndarray:
@@ -60,9 +64,8 @@ def track_for(target: Target, series: Series, ahead: Float[np.ndarray, " interva
     future = np.pad(np.ones(len(ahead)), (len(series.counts), padding - len(ahead)))
     edges = np.pad(edges, (0, padding - len(ahead)), "edge")
     track: Any = (edges, target.counted.grid.changes, counts, observed, future)
-    return Track(target.model.dynamics, *track), series.weekdays(
-        edges
-    ) if target.coordinates.weekday else None
+    weekdays = series.weekdays(edges) if target.coordinates.weekday else None
+    return Track(target.model.dynamics, *track), weekdays
 
 
 def future_track(target: Target, series: Series, forecast: int) -> tuple[Track, Any]:
@@ -72,54 +75,60 @@ def future_track(target: Target, series: Series, forecast: int) -> tuple[Track, 
 
 
 def outlook(found: Estimation, series: Series, settings: Settings, generator: np.random.Generator) -> Outlook:
+    """Empty when the rates are too open to follow."""
+    if not found.determined:
+        return _NONE
     target, past = found.target, len(series.counts)
     track, weekdays = future_track(target, series, settings.forecast)
     wanted = min(_FORECAST_PATHS if settings.forecast else _PATHS, len(found.sample["mass"]))
-    chosen = np.linspace(0, len(found.sample["mass"]) - 1, wanted).astype(int)
-    sample = {name: values[chosen] for name, values in found.sample.items()}
+    sample = _rows(found.sample, np.linspace(0, len(found.sample["mass"]) - 1, wanted).astype(int))
     draws = path_draws(target, sample, weekdays, len(track.counts))
     draws["randomness"] = draws["randomness"] * settings.calibration
     draws["shock"] = generator.standard_normal(draws["shock"].shape)
     paths = follow(track, draws, ["mean", "variance", "cases", "state"])
     solved = np.isfinite(paths["state"]).all((1, 2)) & np.isfinite(sample["mass"]).all(1)
     if solved.mean() < 0.99:
-        return Outlook({}, {}, np.zeros((0, 0)))
-    sample, draws, paths = (
-        {name: rows[solved] for name, rows in part.items()} for part in (sample, draws, paths)
-    )
-    reports = (draws["N"] * draws["reporting"])[:, None] * draws["pattern"]
+        return _NONE
+    sample, draws, paths = (_rows(part, solved) for part in (sample, draws, paths))
+    edges = np.asarray(track.edges)[: past + settings.forecast + _TAIL_INTERVALS + 1]
     tables = {"reproduction": _reproduction(target, series, draws, paths["state"][:, :past], settings.level)}
     ahead = slice(past, past + settings.forecast)
-    forecasts = _forecasts(
-        draws, {name: rows[:, ahead] for name, rows in paths.items()}, reports[:, ahead], generator
-    )
+    forecasts = _forecasts(draws, paths, ahead, generator)
     if settings.forecast:
-        times = series.labels(np.asarray(track.edges)[1:][ahead])
+        times = {series.clock: series.labels(edges[1:][ahead])}
         tables["forecast"] = pd.DataFrame(
-            {series.clock: times, **limits(forecasts, settings.level), "mean": forecasts.mean(0)}
+            times | limits(forecasts, settings.level) | {"mean": forecasts.mean(0)}
         )
-    edges = np.asarray(track.edges)[: past + settings.forecast + _TAIL_INTERVALS + 1]
-    coming, widths = (reports * paths["cases"])[:, past : len(edges) - 1], np.diff(edges)
-    noise = ((draws["cv"][:, None] * coming) ** 2 * series.step / widths[past:]).sum(1)
-    rates = (
-        np.hstack(
-            [
-                sample["mass"][:, :past] / sample["seen"][:, None] * series.cases,
-                coming / draws["pattern"][:, past : len(edges) - 1],
-            ]
-        )
-        / widths
-    )
-    totals = {
-        "peak_time": series.origin + _peak_times(edges, rates),
-        "final_size": np.minimum(
-            series.cases + noisy_counts(coming.sum(1), noise, generator), series.population or np.inf
-        ),
-        "attack_rate": np.clip(1 - paths["state"][:, -1, 0], 0, 1),
-    }
+    totals = _totals(series, edges, sample, draws, paths, generator)
     return Outlook(
         tables, {name: summarise(values, settings.level) for name, values in totals.items()}, forecasts
     )
+
+
+def _rows(arrays: Arrays, chosen: Any) -> dict[str, np.ndarray]:
+    return {name: values[chosen] for name, values in arrays.items()}
+
+
+def _totals(
+    series: Series,
+    edges: np.ndarray,
+    sample: Arrays,
+    draws: Arrays,
+    paths: Arrays,
+    generator: np.random.Generator,
+) -> dict[str, np.ndarray]:
+    past, widths = len(series.counts), np.diff(edges)
+    future = slice(past, len(widths))
+    so_far = sample["mass"][:, :past] / sample["seen"][:, None] * series.cases
+    coming = (draws["N"] * draws["reporting"])[:, None] * paths["cases"][:, future]
+    # Noise is independent from one usual interval to the next, so a long one holds relatively less.
+    noise = ((draws["cv"][:, None] * coming) ** 2 * series.step / widths[future]).sum(1)
+    final = series.cases + noisy_counts(coming.sum(1), noise, generator)
+    return {
+        "peak_time": series.origin + _peak_times(edges, np.hstack([so_far, coming]) / widths),
+        "final_size": np.minimum(final, series.population or np.inf),
+        "attack_rate": np.clip(1 - paths["state"][:, -1, 0], 0, 1),
+    }
 
 
 def _reproduction(
@@ -134,17 +143,19 @@ def _reproduction(
     return pd.DataFrame({series.clock: series.labels(series.edges[1:]), **limits(values, level)})
 
 
-def _forecasts(
-    draws: Mapping[str, np.ndarray],
-    paths: Mapping[str, Paths],
-    reports: Paths,
-    generator: np.random.Generator,
-) -> Paths:
-    means = reports * paths["mean"]
-    # The variance of the cases includes their Poisson part, which the draw adds again.
-    excess = np.maximum(reports**2 * paths["variance"] - draws["reporting"][:, None] * means, 0.0)
-    variances = excess + draws["cv"][:, None] ** 2 * (means**2 + excess)
-    return noisy_counts(*(np.tile(part, (_FORECASTS_PER_PATH, 1)) for part in (means, variances)), generator)
+def count_moments(draws: Arrays, paths: Arrays, chosen: slice) -> tuple[Paths, Paths]:
+    """The mean of each reported count, and its variance beyond the Poisson part, which a draw adds again."""
+    reports = (draws["N"] * draws["reporting"])[:, None] * draws["pattern"][:, chosen]
+    means = reports * paths["mean"][:, chosen]
+    excess = np.maximum(reports**2 * paths["variance"][:, chosen] - draws["reporting"][:, None] * means, 0.0)
+    return means, excess + draws["cv"][:, None] ** 2 * (means**2 + excess)
+
+
+def _forecasts(draws: Arrays, paths: Arrays, ahead: slice, generator: np.random.Generator) -> Paths:
+    means, variances = (
+        np.tile(part, (_FORECASTS_PER_PATH, 1)) for part in count_moments(draws, paths, ahead)
+    )
+    return noisy_counts(means, variances, generator)
 
 
 def _peak_times(edges: Float[np.ndarray, " edge"], rates: Paths) -> Float[np.ndarray, " draw"]:

@@ -1,7 +1,7 @@
 """Plots of one fit."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ def draw_fit(
 ) -> None:
     """Counts over longer or shorter intervals than usual are scaled to the usual one."""
     clock, share = str(fitted.columns[1]), f"{100 * level:g}%"
-    lengths = fitted[clock] - fitted["start"]
+    lengths: Any = fitted[clock] - fitted["start"]
     scale = step / (lengths / pd.Timedelta(days=1) if clock == "date" else lengths)
     times, shown = fitted[clock] - lengths * (1 - scale) / 2, fitted.iloc[:, 2:].mul(scale, axis=0)
     ax.fill_between(

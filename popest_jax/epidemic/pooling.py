@@ -25,7 +25,7 @@ _log_prior = jax.jit(Prior.log_density)
 
 
 class Pooled(NamedTuple):
-    """Each group's prior from the others, and draws of the typical value and of the spread of the logarithm."""
+    """Each group's prior from the others, and draws of the typical value and of the log spread."""
 
     priors: dict[str, Any]
     typical: Float[np.ndarray, "chain draw"]

@@ -21,6 +21,11 @@ FAMILIES = (
     *("Kumaraswamy", "Laplace", "Logistic", "LogNormal", "LogUniform", "Normal", "Pareto", "StudentT"),
     *("TruncatedCauchy", "TruncatedNormal", "Uniform", "Weibull"),
 )
+_FAMILIAR = (
+    *FAMILIES,
+    "MixtureSameFamily",
+    *(f"{side}TruncatedDistribution" for side in ("Left", "Right", "TwoSided")),
+)
 _REAL_ARGUMENTS = ("loc", "low", "high")
 _WIDEST = (-120.0, 60.0)
 _POINTS = 4096
@@ -44,6 +49,11 @@ class Prior(eqx.Module):
     centre: Any
     spread: Any
     deviation: Any
+
+    @property
+    def familiar(self) -> bool:
+        """Whether the distribution is known to compile into one kernel."""
+        return type(self.distribution).__name__ in _FAMILIAR
 
     def log_density(self, log_value: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
         return _log_density(self.distribution, self.power * log_value) - self.log_mass
@@ -83,7 +93,8 @@ def prior_from(
             break
     if not (1e-12 < mass < 1.1 and spread > 1e-7):
         raise InputError(
-            f"The prior for {name} has next to no mass or width between {low:g} and {high:g}, where {name} must "
+            f"The prior for {name} has next to no mass or width between "
+            f"{low:g} and {high:g}, where {name} must "
             "lie. Choose another, or use --fix for a known value."
         )
     return Prior(distribution, *np.array([lower, upper, power, np.log(mass), centre, spread, deviation]))
@@ -125,7 +136,7 @@ def parse_distribution(text: object) -> Any:
     family = next((family for family in FAMILIES if family.lower() == name.lower()), None)
     if family is None:
         raise unknown("distribution", name, FAMILIES)
-    build = getattr(distributions, family)
+    build: Any = getattr(distributions, family)
     signature = inspect.signature(build.__init__ if inspect.isclass(build) else build)
     accepted = [value for key, value in signature.parameters.items() if key not in ("self", "validate_args")]
     usage = f"{family} takes {', '.join(value.name for value in accepted)}"
@@ -145,4 +156,5 @@ def parse_distribution(text: object) -> Any:
         raise InputError(f"In the prior {written!r}, {bad[0]} must be above zero. {usage}.")
     if given.get("low", -math.inf) >= given.get("high", math.inf):
         raise InputError(f"In the prior {written!r}, low must be below high. {usage}.")
-    return build(**{key: np.float64(value) for key, value in given.items()}, validate_args=False)
+    arguments: dict[str, Any] = {key: np.float64(value) for key, value in given.items()}
+    return build(**arguments | {"validate_args": False})

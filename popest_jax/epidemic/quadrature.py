@@ -38,7 +38,7 @@ def _gauss_rule(times: Times, counts: Times) -> tuple[Times, Times]:
         return times, counts.astype(float)
     middle, reach = (times[0] + times[-1]) / 2, (times[-1] - times[0]) / 2
     scaled = (times - middle) / reach
-    # Golub and Welsch: the nodes are the eigenvalues of multiplication by time, among orthonormal polynomials.
+    # Golub and Welsch: the nodes are the eigenvalues of multiplying by time, among orthonormal polynomials.
     basis, _ = np.linalg.qr(np.sqrt(counts)[:, None] * np.vander(scaled, _NODES, increasing=True))
     nodes, vectors = np.linalg.eigh(basis.T @ (scaled[:, None] * basis))
     return np.clip(middle + reach * nodes, times[0], times[-1]), counts.sum() * vectors[0] ** 2

@@ -43,7 +43,7 @@ def decided_by_prior(target: Target, values: Mapping[str, np.ndarray]) -> list[s
     """The quantities that would move by much of their own uncertainty if the priors moved by theirs.
 
     Shifting a normal prior by one of its standard deviations moves a posterior mean by the covariance with
-    that parameter over the prior's standard deviation. The squares add up to the priors' share of the variance.
+    that parameter over the prior's standard deviation. The squares add up to their share of its variance.
     """
     coordinates = target.coordinates
     # Frailty is judged as it is: its logarithm has a long tail even when the data hold it near zero.

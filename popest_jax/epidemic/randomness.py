@@ -47,7 +47,7 @@ def path_draws(target: Target, found: Named, weekdays: Any, intervals: int) -> d
     values = {name: np.exp(logs) for name, logs in logs_in(found).items()}
     ones = np.ones_like(values["beta"])
     names = (*target.model.dynamics.names, *change_names(target.coordinates.changes))
-    # In a network, part of the loss of infectiousness is the steady using up of contacts, which is not random.
+    # In a network, infectiousness also fades as contacts are used up, and that part is not random.
     contacts = 0.0 * ones if target.degree is None else values["beta"] / target.degree
     return {name: values[name] for name in names} | {
         "N": values["N"] if target.data.population is None else ones * target.data.population,

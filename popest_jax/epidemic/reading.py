@@ -93,7 +93,7 @@ def _is_dated(table: Table, column: str) -> bool:
     return (
         kind == "date"
         or "date" in name_key(column)
-        or table.text(column).categories.str.contains("[-/]").any()
+        or bool(table.text(column).categories.str.contains("[-/]").any())
     )
 
 
@@ -180,7 +180,8 @@ def _cases_reader(table: Table, layout: Layout, others: Sequence[str]) -> Reader
         ]
         if numeric := [name for name in rest if table.kind(name) == "number"]:
             raise InputError(
-                f"{table.name} has no column named 'cases'. If {first_few(map(repr, numeric))} holds the counts, "
+                f"{table.name} has no column named 'cases'. "
+                f"If {first_few(map(repr, numeric))} holds the counts, "
                 "name it with --cases-column. If each row is one case, give --times counts or --times exact."
             )
     _refuse(

@@ -90,7 +90,8 @@ class Series:
             )
         if (intervals := int(self.reported.sum())) < 3:
             raise EstimationError(
-                f"Only {intervals} of the intervals have a count, too few to show a curve. At least 3 are needed."
+                f"Only {intervals} of the intervals have a count, too few to show a curve. "
+                "At least 3 are needed."
             )
         return self
 
@@ -112,6 +113,7 @@ def spelled(value: float, dated: bool) -> str:
 def check_length(intervals: float) -> None:
     if intervals > MOST_INTERVALS:
         raise InputError(
-            f"The series has {intervals:,.0f} intervals, and the limit is {MOST_INTERVALS:,}. Look for a mistyped "
+            f"The series has {intervals:,.0f} intervals, and the limit is {MOST_INTERVALS:,}. "
+            "Look for a mistyped "
             "time, or add the counts up over longer intervals."
         )

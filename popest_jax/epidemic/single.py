@@ -109,12 +109,11 @@ def _model_facts(
 def _completed(result: Result, found: Estimation, series: Series, settings: Settings) -> Result:
     """Add what only a converged fit deserves: its checks, its outlook and its plots."""
     generator, level = np.random.default_rng([settings.seed, 1]), settings.level
-    ahead = (
-        outlook(found, series, settings, generator) if found.determined else Outlook({}, {}, np.zeros((0, 0)))
-    )
+    ahead = outlook(found, series, settings, generator)
     if settings.forecast and not ahead.totals:
         raise EstimationError(
-            "The data leave the rates too open for a forecast. Fix the infectious period with --fix, or use --method nuts."
+            "The data leave the rates too open for a forecast. "
+            "Fix the infectious period with --fix, or use --method nuts."
         )
     replicated = checks.replicates(found, series, generator)
     tables = {"fitted": checks.fitted_table(found, series, replicated, level), **ahead.tables}

@@ -68,7 +68,7 @@ def flows_at(dynamics: Dynamics, time: Scalar, values: Any, params: Named, chang
     return dynamics.flows(state, {**params, "beta": beta})
 
 
-def net_rates(dynamics: Dynamics, flows: Named) -> list[Scalar]:
+def net_rates(dynamics: Dynamics, flows: Named) -> list[Any]:
     """The derivative of each row."""
     rows = range(len(dynamics.compartments) + 1)
     terms = [

@@ -56,8 +56,10 @@ class Target(eqx.Module):
 
     @property
     def fused(self) -> bool:
-        # A user's flows may hold operations that cannot join one kernel.
-        return self.model.dynamics.built_in
+        # A user's flows or priors may hold operations that cannot join one kernel.
+        return self.model.dynamics.built_in and all(
+            prior.familiar for prior in self.coordinates.priors.values()
+        )
 
 
 class _Point(NamedTuple):

@@ -31,7 +31,8 @@ def headline(found: Estimation, series: Series, totals: Mapping[str, Estimate], 
         sentences.append(f"The share of cases reported is {stated('reporting')}.")
     if totals:
         sentences.append(
-            f"The {series.cases:,.0f} cases so far are expected to end at {describe(totals['final_size'], level)}."
+            f"The {series.cases:,.0f} cases so far are expected to end at "
+            f"{describe(totals['final_size'], level)}."
         )
     return " ".join(sentences)
 
@@ -56,7 +57,8 @@ def notes(found: Estimation, series: Series, settings: Settings) -> list[str]:
         )
         free_period = "gamma" in target.coordinates.names and {"R0", "beta", "gamma"} & set(found.vague)
         remedy = (
-            "Counts show how fast an outbreak grows, but seldom beta and gamma apart. If the infectious period is "
+            "Counts show how fast an outbreak grows, but seldom beta and gamma apart. "
+            "If the infectious period is "
             "known, fix it with --fix infectious_period=VALUE."
             if free_period
             else "More of the curve, or outside knowledge through --population, --fix or --prior, would help."
@@ -70,7 +72,8 @@ def notes(found: Estimation, series: Series, settings: Settings) -> list[str]:
             else "The intervals describe only the best; --method nuts spans them."
         )
         said.append(
-            f"Separate values of R0 fit about equally well: near {' and '.join(f'{value:.2g}' for value in r0)}. {scope}"
+            "Separate values of R0 fit about equally well: "
+            f"near {' and '.join(f'{value:.2g}' for value in r0)}. {scope}"
         )
     if edge := [
         name
@@ -80,20 +83,24 @@ def notes(found: Estimation, series: Series, settings: Settings) -> list[str]:
         said.append(f"The estimate of {' and '.join(edge)} is at the edge of its range, and has no interval.")
     if not settings.calibration:
         said.append(
-            "The intervals are not calibrated. They leave out the epidemic's own randomness, and can be far too narrow."
+            "The intervals are not calibrated. "
+            "They leave out the epidemic's own randomness, and can be far too narrow."
         )
     if target.model.dynamics is MODELS["network"]:
         said.append(
-            "Counts cannot tell the network model from SIR: they follow the same curve. Here beta is the mean degree "
+            "Counts cannot tell the network model from SIR: they follow the same curve. "
+            "Here beta is the mean degree "
             "times the rate per contact, and gamma is the rate per contact plus the removal rate."
         )
         if settings.degree is None and settings.calibration:
             said.append(
-                "Without --degree the intervals allow for as much randomness as SIR has, which is the most that a network can."
+                "Without --degree the intervals allow for as much randomness as SIR has, "
+                "which is the most that a network can."
             )
     if "N" in found.estimates:
         said.append(
-            "N counts the susceptibles who would be reported if infected. Its mean can be infinite, so use the median."
+            "N counts the susceptibles who would be reported if infected. "
+            "Its mean can be infinite, so use the median."
         )
     if settings.weekday:
         days = (
@@ -109,7 +116,8 @@ def assumptions(found: Estimation, series: Series) -> list[str]:
     changes = found.target.coordinates.changes
     return [
         "One closed population, in which nobody is infected twice and no cases are imported after the start.",
-        f"Transmission is constant{' between the stated steps' * (changes > 0)}, so only the fall in susceptibles slows the spread.",
+        f"Transmission is constant{' between the stated steps' * (changes > 0)}, "
+        "so only the fall in susceptibles slows the spread.",
         "Each stage of infection lasts an exponential time.",
         "Cases are dated by their onset, and the share that is reported does not drift.",
         f"Rates are per {'day' if series.dated else 'unit of the time in the data'}.",

@@ -91,7 +91,7 @@ def run_chain(
     positions = tuning.centre + np.einsum("pq,dq->dp", tuning.factor, kept[:, 3:])
     jump_rate = np.count_nonzero(np.diff(rows[:, 0])[~is_nuts[1:]]) / max(np.count_nonzero(~is_nuts), 1)
     counts = (is_nuts.sum(), diverged.sum(), rows[:, 2].sum())
-    return Stretch(positions, -kept[:, 0], diverged.any(1), *counts, jump_rate, tuning.step_size)
+    return Stretch(positions, -kept[:, 0], diverged.max(1) > 0, *counts, jump_rate, tuning.step_size)
 
 
 def compile_ahead(log_density: LogDensity, data: Any, tuning: Tuning, *, fused: bool = False) -> None:
@@ -121,7 +121,7 @@ def _turns(
     """
 
     def position(z: Float[Array, " parameter"]) -> Float[Array, " parameter"]:
-        return tuning.centre + jnp.sum(tuning.factor * z, axis=1)
+        return jnp.sum(tuning.factor * z, axis=1) + tuning.centre
 
     kinetic, unit_mass = hmc_util.euclidean_kinetic_energy, jnp.ones_like(vectors[0])
     _, leapfrog = hmc_util.velocity_verlet(lambda z: -log_density(position(z), data), kinetic)

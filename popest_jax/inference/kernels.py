@@ -44,7 +44,7 @@ def one_kernel(function: Callable[..., Output], wanted: bool = True) -> Callable
 
 
 def transformable_kernel(function: Callable[..., Output], wanted: bool = True) -> Callable[..., Output]:
-    """`one_kernel` for code that callers may transform. Batching can bring in scatters, so it is left plain."""
+    """`one_kernel` that falls back to plain code under `vmap` and `jvp`, which can bring in scatters."""
     batchable = jax.custom_batching.custom_vmap(one_kernel(function, wanted))
 
     @batchable.def_vmap

@@ -1,4 +1,4 @@
-"""The one NUTS driver: whiten by the Laplace approximation, adapt, sample, check, and try harder if need be."""
+"""The one NUTS driver: whiten by Laplace's approximation, adapt, sample, check, and retry if need be."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ _ATTEMPTS = (((60, 60), 0.8, 1), ((150, 100), 0.92, 2), ((300, 200), 0.97, 4), (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Posterior:
-    """Draws of the unconstrained `positions` and of the named `values`. `problem` is None if they converged."""
+    """Draws of unconstrained `positions` and named `values`. `problem` is None if they converged."""
 
     positions: Positions
     log_density: diagnostics.Chains

@@ -1,15 +1,20 @@
 """The fast likelihood beside a slow and plain one, on SciPy's solver and SciPy's densities."""
 
+import dataclasses
 from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pytest
+from numpyro.infer import MCMC, NUTS
 from scipy import integrate, special, stats
 
 from popest_jax import InputError
 from popest_jax.epidemic import Dynamics, Model, Observations, densities
+from popest_jax.epidemic.dynamics import MODELS
+from popest_jax.epidemic.solver import solve
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -179,6 +184,31 @@ def test_works_under_the_callers_transformations():
     assert values[1] == pytest.approx(reference("sir", "multinomial", PARAMS, EDGES, COUNTS, 200), rel=1e-6)
     assert slopes[1] == pytest.approx((values[2] - values[0]) / 2e-4, rel=1e-5)
     assert jax.jit(jax.hessian(of_beta))(2.0) == pytest.approx((slopes[2] - slopes[0]) / 2e-4, rel=1e-5)
+
+
+def test_one_kernel_changes_no_result():
+    # Only the built-in models are compiled as one kernel, so a renamed copy runs plain.
+    plain = dataclasses.replace(MODELS["sir"], name="copy")
+    data = Observations.from_counts(EDGES, COUNTS, population=200)
+    fused, unfused = (
+        jax.tree.leaves(value_and_gradient(Model(kind), PARAMS, data)) for kind in ("sir", plain)
+    )
+    assert np.array(fused) == pytest.approx(np.array(unfused), rel=1e-10)
+
+
+def test_compiles_with_constant_inputs_unused_outputs_and_inside_numpyro():
+    data = Observations.from_counts(EDGES, COUNTS)
+    expected = reference("sir", "multinomial", PARAMS, EDGES, COUNTS, None)
+    assert float(jax.jit(lambda: Model().log_likelihood(PARAMS, data))()) == pytest.approx(expected, rel=1e-6)
+    assert 0 < jax.jit(lambda p: solve(MODELS["sir"], p, data.grid).unseen[0])(PARAMS) < 1
+
+    def model():
+        beta = numpyro.sample("beta", numpyro.distributions.LogNormal(0.5, 1))
+        numpyro.factor("counts", Model().log_likelihood(PARAMS | {"beta": beta}, data))
+
+    sampler = MCMC(NUTS(model), num_warmup=50, num_samples=50, progress_bar=False)
+    sampler.run(jax.random.key(0))
+    assert 1.5 < np.median(sampler.get_samples()["beta"]) < 2.5
 
 
 def test_a_similar_series_does_not_compile_again(compilations):

@@ -16,6 +16,7 @@ from popest_jax.epidemic.priors import FAMILIES, parse_distribution, prior_from
 from popest_jax.epidemic.series import Series
 from popest_jax.epidemic.settings import checked_settings
 from popest_jax.epidemic.specification import build_target
+from popest_jax.inference.kernels import one_kernel
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -53,6 +54,23 @@ def test_a_prior_is_normalised_on_the_parameters_range(text, exact):
 def test_bad_priors_name_the_cause(text, message):
     with pytest.raises(InputError, match=message):
         prior_from(parse_distribution(text), "beta")
+
+
+def test_every_family_compiles_into_one_kernel():
+    single = ("Chi2", "Exponential", "HalfCauchy", "HalfNormal")
+    texts = [f"{name}({'1' if name in single else '0.5, 2'})" for name in FAMILIES]
+    texts += [
+        "TruncatedNormal(1, 2, low=0.5, high=3)",
+        "TruncatedCauchy(1, 2, low=0.5)",
+        "TruncatedNormal(high=3)",
+    ]
+    priors = [prior_from(parse_distribution(text), "beta") for text in texts]
+    assert all(prior.familiar for prior in priors)
+
+    def slopes(value, priors):
+        return jax.grad(lambda value: sum(prior.log_density(value) for prior in priors))(value)
+
+    assert jax.jit(one_kernel(slopes))(-0.1, priors) == pytest.approx(float(jax.jit(slopes)(-0.1, priors)))
 
 
 NUMBERS = st.sampled_from(
