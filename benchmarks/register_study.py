@@ -44,8 +44,8 @@ def _coverage(label: str, people: int, runs: int, **model: Any) -> None:
             mean, error = 100 * np.mean(shares, axis=0), 100 * np.std(shares, axis=0) / np.sqrt(max(seed, 1))
             print(
                 f"{label}, {people:,} people, {seed + 1} runs: coefficients {mean[0]:.1f}% "
-                f"(+-{error[0]:.1f}), "
-                f"yearly counts {mean[1]:.1f}% (+-{error[1]:.1f}); largest error in overcoverage "
+                f"(+-{error[0]:.1f}), yearly counts {mean[1]:.1f}% (+-{error[1]:.1f}); largest error in "
+                "overcoverage "
                 f"{worst:.3f} points",
                 flush=True,
             )
@@ -84,8 +84,8 @@ def widths(runs: int = 1) -> None:
                 ratio = np.divide(*(table["upper"] - table["lower"] for table in tables))
                 print(
                     f"BLB width over the full bootstrap's, {people:,} people, {len(ratio)} {name}: mean "
-                    f"{ratio.mean():.3f}, "
-                    f"from {ratio.min():.3f} to {ratio.max():.3f}, {ratio.between(0.9, 1.1).sum()} within "
+                    f"{ratio.mean():.3f}, from {ratio.min():.3f} to {ratio.max():.3f}, "
+                    f"{ratio.between(0.9, 1.1).sum()} within "
                     "10%",
                     flush=True,
                 )

@@ -75,11 +75,10 @@ def fit(
     decimal: common.Decimal = None,
 ) -> None:
     """Fit a register, CJS or multistate model. With --out, a run that was cut short continues."""
-    options = {name: value for name, value in locals().items() if name not in ("as_json", "out")}
+    options = {name: value for name, value in locals().items() if name != "as_json"}
     from popest_jax import register
 
-    checkpoints = None if out is None else out / "checkpoints"
-    common.run_fit(lambda: register.fit(**options, checkpoints=checkpoints), as_json=as_json, out=out)
+    common.run_fit(lambda: register.fit(**options), as_json=as_json)
 
 
 @app.command()
@@ -102,10 +101,10 @@ def apply(
     decimal: common.Decimal = None,
 ) -> None:
     """Count and decode other data, such as next year's, with a saved model."""
-    options = {name: value for name, value in locals().items() if name not in ("as_json", "out")}
+    options = {name: value for name, value in locals().items() if name != "as_json"}
     from popest_jax import register
 
-    common.run_fit(lambda: register.apply(**options), as_json=as_json, out=out)
+    common.run_fit(lambda: register.apply(**options), as_json=as_json)
 
 
 @app.command()

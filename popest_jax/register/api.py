@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from pathlib import Path
 
 import jax
 import numpy as np
 
 from popest_jax.errors import ConvergenceError, EstimationError, InputError
-from popest_jax.files import PathLike
+from popest_jax.files import PathLike, check_folder
 from popest_jax.inference.checkpoints import Checkpoints
 from popest_jax.inference.partitioned import Partitioned
 from popest_jax.inference.workers import Workers, open_workers
@@ -51,7 +52,7 @@ def fit(
     round_to: int | None = None,
     save_model: PathLike | None = None,
     scheduler: str | Executor | None = None,
-    checkpoints: PathLike | None = None,
+    out: PathLike | None = None,
     overwrite: bool = False,
     precision: str | None = None,
     seed: int = SEED,
@@ -74,10 +75,11 @@ def fit(
         min_cell: withhold counts below this. `round_to` rounds the others.
         save_model: a JSON file for the fitted model, which `load` and `apply` read.
         scheduler: a Dask scheduler's address, or any `concurrent.futures.Executor`.
-        checkpoints: a folder for finished work, from which the same call continues. `overwrite` lets it
-            replace the work of other data or another spec.
+        out: a folder for the result and for finished work, from which the same call continues. `overwrite`
+            lets it replace the work of other data or another spec.
         precision: "float64", or "float32", the default on a TPU.
     """
+    check_folder(out)
     check_outputs([data, spec], {"--decode": decode, "--leave-out": leave_out, "--save-model": save_model})
     spec, precision = as_spec(spec), check_precision(precision)
     plan = Plan(
@@ -89,7 +91,7 @@ def fit(
     )
     if compare:
         reduced_specs(spec)
-    if overwrite and checkpoints is None:
+    if overwrite and out is None:
         raise InputError("--overwrite applies only with --out. Leave it out.")
     with jax.enable_x64(precision == "float64"), open_workers(scheduler) as workers:
         table = read_table(data, sheet=sheet, decimal=decimal)
@@ -100,13 +102,13 @@ def fit(
         outputs.check_early(prepared, wanted)
         plan = plan.for_data(prepared.people, prepared.structure)
         settings = [plan.starts, plan.seed, plan.needs_hessian, precision, list(reading.left_out["id"])]
-        store = Checkpoints(checkpoints, subject, settings, overwrite)
+        store = Checkpoints(None if out is None else Path(out) / "checkpoints", subject, settings, overwrite)
         options = plan.to_dict() | wanted.to_dict() | {"compare": compare, "precision": precision}
         origin |= {"options": options, "spec": spec.to_dict()}
         result = _fit(prepared, reading, plan, wanted, compare, workers, store, origin)
     if save_model is not None:
         save(result, save_model)
-    return result
+    return result.write(out)
 
 
 def _fit(
@@ -192,6 +194,7 @@ def apply(
     min_cell: int | None = None,
     round_to: int | None = None,
     scheduler: str | Executor | None = None,
+    out: PathLike | None = None,
     precision: str | None = None,
     seed: int = SEED,
     level: float = LEVEL,
@@ -202,6 +205,7 @@ def apply(
 
     `model` is a result of `fit`, a `FittedModel` or a saved model's path. The options are those of `fit`.
     """
+    check_folder(out)
     check_outputs([data, model], {"--decode": decode, "--leave-out": leave_out})
     fitted, precision, seed, level = (
         as_model(model),
@@ -222,7 +226,8 @@ def apply(
         tables, notes, value = outputs.tabulate(prepared, reading, fitted, wanted, level, seed, workers)
     notes = ["The model was applied as it was fitted, not fitted to these data.", *notes, *reading.notes]
     origin["fitted_to"] = fitted.provenance.get("input")
-    return outputs.assemble(fitted, tables, {}, level, log_likelihood=value, notes=notes, provenance=origin)
+    result = outputs.assemble(fitted, tables, {}, level, log_likelihood=value, notes=notes, provenance=origin)
+    return result.write(out)
 
 
 def _as_fitted(reading: Reading, fitted: FittedModel) -> People:

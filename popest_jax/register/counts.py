@@ -95,7 +95,7 @@ def with_intervals(
             for row in range(len(centre)):
                 values = drawn[:, row] + normal[..., None] * noise[row]
                 limits[:, row] = centre[row] + central_quantiles(values.reshape(-1, len(HIDDEN)), level)
-            if model.is_posterior:
+            if model.drawn_from == "posterior":
                 centre = np.maximum(centre + np.median(drawn, axis=0), 0)
             limits = np.stack([np.minimum(limits[0], centre), np.maximum(limits[1], centre)]).clip(min=0)
             limits[1, :, 0] = np.minimum(limits[1, :, 0], frame["registered"])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from popest_jax.errors import EstimationError, InputError, first_few, unknown
 from popest_jax.register.formulas import MAX_COLUMNS, Column, Formula, Values
@@ -34,6 +34,11 @@ class Basis:
     @property
     def labels(self) -> list[str]:
         return [self.label(column) for column in self.columns]
+
+    @property
+    def numeric(self) -> Int[np.ndarray, " number"]:
+        """The columns that are scaled, because they are not 0/1."""
+        return np.flatnonzero(np.any(self.scaling != np.eye(len(self.columns)), axis=0))
 
     def label(self, column: Column) -> str:
         def part(factor: str, level: str | None) -> str:
@@ -79,8 +84,8 @@ class Basis:
         if (places < 0).any():
             raise InputError(
                 f"{label} has the level {first_few(map(repr, values[places < 0].unique()))}, for which the "
-                "model of "
-                f"{self.name} has no coefficient. Its levels are {first_few(self.levels[label], limit=20)}."
+                f"model of {self.name} has no coefficient. Its levels are "
+                f"{first_few(self.levels[label], limit=20)}."
             )
         return places
 

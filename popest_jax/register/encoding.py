@@ -1,19 +1,20 @@
 """One chunk of people as the arrays of the likelihood."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 
 from popest_jax.errors import InputError
 from popest_jax.register.design import Scored
-from popest_jax.register.engine import Data
+from popest_jax.register.engine import Data, SplitMatrix
 from popest_jax.register.formulas import Factor, Formula
 from popest_jax.register.layout import Layout, lay_out
 from popest_jax.register.parameters import Structure
 from popest_jax.register.spec import Spec
-from popest_jax.register.steps import OBSERVATION_FORMULAS, Cells, People, Profiles, Steps
+from popest_jax.register.steps import OBSERVATION_FORMULAS, Cells, People, Profiles, Steps, distinct
 from popest_jax.tables import name_key
 
 
@@ -84,12 +85,25 @@ def piece_of(people: People, encoded: Encoded, weights: np.ndarray | None = None
     return Piece(Data(weights, *encoded.layout[:-1], encoded.cells.records), scored)  # pyright: ignore
 
 
-def design_matrices(structure: Structure, scored: dict[str, Scored]) -> dict[str, np.ndarray]:
-    shape = (-1,) if structure.spec.is_register else (-1, len(structure.states) - 1)
-    return {
-        name: basis.matrix(scored[name]).reshape(*shape, len(basis.columns))
-        for name, basis in structure.bases.items()
-    }
+def design_matrices(structure: Structure, scored: dict[str, Scored]) -> dict[str, Any]:
+    bases = structure.bases
+    matrices = {name: basis.matrix(scored[name]) for name, basis in bases.items()}
+    if not structure.spec.is_register:
+        return {
+            name: matrix.reshape(-1, len(structure.states) - 1, matrix.shape[1])
+            for name, matrix in matrices.items()
+        }
+    # One continuous covariate can give every person-year its own profile, which all the formulas share.
+    if any(len(basis.numeric) for basis in bases.values()):
+        return {name: _split(matrix, bases[name].numeric) for name, matrix in matrices.items()}
+    return matrices
+
+
+def _split(matrix: Float[np.ndarray, "profile column"], numeric: Int[np.ndarray, " number"]) -> SplitMatrix:
+    numbers = matrix[:, numeric]
+    matrix[:, numeric] = 0
+    row, examples = distinct(len(matrix), *(pd.factorize(column)[0] for column in matrix.T))
+    return SplitMatrix(matrix[examples], row[:, None].astype(np.int32), numbers, numeric)  # pyright: ignore
 
 
 def with_design(piece: Piece, structure: Structure) -> Data:

@@ -7,6 +7,7 @@ distinct stretches, which lie end to end in lanes.
 """
 
 import abc
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -36,6 +37,15 @@ class Symbols(NamedTuple):
 
     move: Int[Array, "symbol state state"]
     show: Int[Array, "symbol state"]
+
+
+class SplitMatrix(NamedTuple):
+    """A long design matrix made small: the distinct rows of its 0/1 columns, and the other `columns`."""
+
+    indicators: Float[Array, "distinct column"]
+    row: Int[Array, "profile 1"]
+    numbers: Float[Array, "profile number"]
+    columns: Int[Array, " number"]
 
 
 class Data(NamedTuple):
@@ -77,9 +87,18 @@ class Model(eqx.Module):
     def coefficients(self, params: Params, name: str) -> Array:
         return jnp.append(params, 0.0)[self.positions[name]]
 
-    def predictor(self, params: Params, name: str, matrix: Float[Array, "*profile column"]) -> Array:
+    def predictor(
+        self, params: Params, name: str, matrix: Float[Array, "*profile column"] | SplitMatrix
+    ) -> Array:
         """A formula's linear predictor: the axes of the profiles, then those of its outputs."""
-        return jnp.tensordot(matrix, self.coefficients(params, name), 1, precision="highest")
+        coefficients = self.coefficients(params, name)
+        product = partial(jnp.tensordot, axes=1, precision="highest")
+        if not isinstance(matrix, SplitMatrix):
+            return product(matrix, coefficients)
+        of_numbers = coefficients[matrix.columns[: matrix.numbers.shape[1]]]
+        return take(product(matrix.indicators, coefficients), matrix.row[:, 0]) + product(
+            matrix.numbers, of_numbers
+        )
 
     def tables(self, params: Params, design: Any) -> Tables:
         moves, shows = self.moves(params, design), self.shows(params, design)

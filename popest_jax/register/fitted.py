@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float
@@ -34,7 +34,7 @@ class FittedModel:
     params: Vector
     draws: Float[np.ndarray, "draw parameter"]
     flat: Float[np.ndarray, "direction parameter"]
-    is_posterior: bool = False
+    drawn_from: Literal["resamples", "normal", "posterior"] = "resamples"
     provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -116,9 +116,7 @@ def _from_content(content: dict[str, Any]) -> FittedModel:
         np.array(content[name], float).reshape(-1, len(structure.names))
         for name in ("params", "draws", "flat")
     )
-    model = FittedModel(
-        structure, params[0], draws, flat, bool(content["is_posterior"]), dict(content["provenance"])
-    )
+    model = FittedModel(structure, params[0], draws, flat, content["drawn_from"], dict(content["provenance"]))
     stated = [content["coefficients"][name] for name in structure.names]
     if not np.isfinite(model.points()).all() or not np.allclose(stated, list(model.coefficients.values())):
         raise ValueError("its coefficients were changed after it was saved")

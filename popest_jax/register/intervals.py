@@ -69,11 +69,12 @@ def infer(
     errors = curvature.standard_errors(structure.to_user)
     for place in np.flatnonzero(by_curvature | np.isnan(errors)):
         estimates[place] = wald_estimate(values[place], errors[place], plan.level)
-    if plan.interval != "none" and not len(draws):
+    drawn_from = "resamples" if len(draws) or plan.interval == "none" else "normal"
+    if drawn_from == "normal":
         draws = _normal_draws(params, curvature.covariance, plan.seed)
     count = count_parameters(structure, params, curvature)
     notes = _undetermined_notes(structure, params, curvature, count) + notes
-    model = FittedModel(structure, params, draws, curvature.flat.T)
+    model = FittedModel(structure, params, draws, curvature.flat.T, drawn_from)
     return Inference(model, dict(zip(structure.names, estimates, strict=True)), count, notes)
 
 
@@ -114,9 +115,13 @@ def _pooled(littles: list[blb.Little], sound: Bool[np.ndarray, " subset"], param
 
 
 def _normal_draws(params: Vector, covariance: Matrix, seed: int) -> np.ndarray:
+    """Draws with exactly this mean and covariance."""
     values, vectors = np.linalg.eigh(covariance)
     root = (vectors * np.sqrt(values.clip(min=0))) @ vectors.T
-    return params + np.random.default_rng([seed, 8]).standard_normal((_KEPT_DRAWS, len(params))) @ root
+    normal = np.random.default_rng([seed, 8]).standard_normal(
+        (max(_KEPT_DRAWS, 2 * len(params)), len(params))
+    )
+    return params + np.sqrt(len(normal)) * np.linalg.qr(normal - normal.mean(axis=0))[0] @ root
 
 
 def _named(structure: Structure, mask: Bool[np.ndarray, " parameter"]) -> str:
@@ -131,8 +136,7 @@ def _resampling_notes(structure: Structure, littles: list[blb.Little], replaced:
     if replaced.any():
         notes.append(
             f"Too few people bear on {_named(structure, replaced)} for resampling to be trusted, so those "
-            "intervals "
-            "come from the curvature of the full likelihood."
+            "intervals come from the curvature of the full likelihood."
         )
     return notes
 
@@ -163,14 +167,13 @@ def _undetermined_notes(
         notes.append(
             f"Only {count} of {len(params)} parameters can be estimated: the data cannot tell "
             f"{_named(structure, ridge)} apart from other values that fit as well. Their values are "
-            "arbitrary, "
-            "and they have no intervals."
+            "arbitrary, and they have no intervals."
         )
     if (edge := unknown & at_edge).any():
         notes.append(
             f"A probability is estimated at the boundary, 0 or 1, through {_named(structure, edge)}. The "
-            "size of "
-            "such a coefficient means nothing, and it has no interval."
+            "size of such a coefficient means nothing, and it has no interval. Other intervals take that "
+            "probability as known, and so may be too narrow."
         )
     return notes
 
@@ -210,9 +213,7 @@ def _from_posterior(prepared: Prepared, found: Found, plan: Plan) -> Inference:
         notes.append(
             f"The data alone do not determine {_named(structure, open_)}: their posterior rests on the prior."
         )
-    model = FittedModel(
-        structure, np.median(draws, axis=0), kept, np.zeros((0, len(start))), is_posterior=True
-    )
+    model = FittedModel(structure, np.median(draws, axis=0), kept, np.zeros((0, len(start))), "posterior")
     return Inference(
         model,
         posterior.estimates(plan.level),

@@ -1,6 +1,6 @@
 """The probabilities of the register model, and of the CJS and multistate models."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,9 +11,9 @@ from jaxtyping import Array, Float
 
 from popest_jax.register.engine import Model, Params
 from popest_jax.register.recursion import LOG_ZERO, take
-from popest_jax.register.transitions import FACTORS, PROBABILITIES
+from popest_jax.register.transitions import ABROAD, DEAD, PROBABILITIES, product_terms
 
-Design = dict[str, Array]
+Design = dict[str, Any]
 
 
 class Patterns(NamedTuple):
@@ -53,12 +53,10 @@ class RegisterModel(Model):
 
     def moves(self, params: Params, design: Design) -> Float[Array, " move"]:
         found = self.logits(params, design)
-        fixed = jnp.full_like(found["emigration"], LOG_ZERO)
-        logits = jnp.stack(
-            [found.get(name, -fixed if value else fixed) for name, (_, value) in PROBABILITIES.items()],
-            axis=1,
-        )
-        return _dot(log_sigmoid(jnp.concatenate([logits, -logits], axis=1)), FACTORS).ravel()
+        logits = jnp.stack(list(found.values()), axis=1)
+        logs = log_sigmoid(logits)
+        factors, fixed = product_terms(tuple(found))
+        return (_dot(jnp.concatenate([logs, logs - logits], axis=1), factors) + LOG_ZERO * fixed).ravel()
 
     def patterns(self, params: Params, design: Design) -> Patterns:
         """Split in two halves, the sum over all 2^K patterns is one small matrix product."""
@@ -77,6 +75,15 @@ class RegisterModel(Model):
         scale = jax.lax.stop_gradient(total)
         return Patterns(low - jnp.log(scale) - jnp.log(total / scale), high, pairs)
 
+    def absent_logits(self, params: Params, design: Design) -> dict[int, Float[Array, "profile register"]]:
+        """The logits of false positives, for each state that has them."""
+        names = {ABROAD: "false_positives", DEAD: "false_positives_after_death"}
+        return {
+            state: self.predictor(params, name, design[name])
+            for state, name in names.items()
+            if name in design
+        }
+
     def shows(self, params: Params, design: Design) -> Float[Array, "show class"]:
         """The patterns of people who are present, then false positives counted from the end."""
         low, high, pairs = self.patterns(params, design)
@@ -89,13 +96,13 @@ class RegisterModel(Model):
             present += take(pairs.T.ravel(), design["pattern"])[:, None]
         if "pattern_owner" in design:
             present = _summed(present, design["pattern_owner"])
-        names = [name for name in ("false_positives", "false_positives_after_death") if name in design]
-        if not names:
+        absent = []
+        for by_profile in self.absent_logits(params, design).values():
+            sign = design["absent_sign"]
+            logs = log_sigmoid(sign * take(by_profile, design["absent_profile"][:, 0]))
+            absent.append((jnp.abs(sign) * logs).sum(axis=1))
+        if not absent:
             return present
-        sign, absent = design["absent_sign"], []
-        for name in names:
-            logits = take(self.predictor(params, name, design[name]), design["absent_profile"][:, 0])
-            absent.append((jnp.abs(sign) * log_sigmoid(sign * logits)).sum(axis=1))
         flipped = jnp.stack(absent, axis=1).ravel()[::-1, None]
         return jnp.concatenate([present, jnp.broadcast_to(flipped, (len(flipped), classes))])
 

@@ -171,7 +171,7 @@ class Panel:
             records["absent_sign"] = ((2 * seen - 1) * runs).astype(np.int32)
             states = 2 if "false_positives_after_death" in spec.parsed_formulas() else 1
             show[rows, ABROAD : ABROAD + states] = -1 - (states * codes[:, None] + np.arange(states))
-        return Cells(kinds.MOVES, kinds.FACTORS.shape[1], show, records)
+        return Cells(kinds.MOVES, kinds.MOVES_PER_PROFILE, show, records)
 
 
 def _completed(records: dict[str, np.ndarray], stopped: np.ndarray) -> dict[str, np.ndarray]:

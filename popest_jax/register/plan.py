@@ -88,8 +88,7 @@ class Plan:
             if steps > MAX_NUTS_STEPS:
                 raise InputError(
                     f"--method nuts takes at most {MAX_NUTS_STEPS:,} person-years, and these data have "
-                    f"{steps:,}. "
-                    "At this size maximum likelihood gives the same answer: leave the option out."
+                    f"{steps:,}. At this size maximum likelihood gives the same answer: leave the option out."
                 )
             return plan
         # Histories that come with counts are few however many animals they stand for.

@@ -78,7 +78,7 @@ def goodness(ax: "Axes", table: pd.DataFrame, unit: str) -> None:
         )
     ax.axhspan(-2, 2, color="0.92", zorder=0)
     _years(ax, "(observed - expected) / \N{SQUARE ROOT}expected", unit)
-    ax.legend()
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
 
 
 def probabilities(ax: "Axes", table: pd.DataFrame) -> None:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from popest_jax.errors import InputError, first_few, unknown
 from popest_jax.inference.blb import central_quantiles
+from popest_jax.inference.wald import normal_quantile
 from popest_jax.options import LEVEL, check_level, repeated
 from popest_jax.register.design import Basis, Scored
 from popest_jax.register.encoding import in_each_state, is_state
@@ -131,6 +132,10 @@ def _on_each_register(
     return jax.lax.map(at, points)
 
 
+def _expit(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
 def _softmax(logits: np.ndarray) -> np.ndarray:
     return np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
 
@@ -154,7 +159,7 @@ def _probabilities(model: FittedModel, basis: Basis, scored: Scored) -> Iterator
         for (a, origin), (b, destination) in itertools.product(enumerate(live), repeat=2):
             yield f"movement/{origin}->{destination}", found[:, :, a, b]
         return
-    found = np.exp(-np.logaddexp(0, -logits)).reshape(len(points), len(scored.steps), -1, logits[0, 0].size)
+    found = _expit(logits).reshape(len(points), len(scored.steps), -1, logits[0, 0].size)
     by_state = any(is_state(spec, factor) for factor in spec.parsed_formulas()[name].factors)
     outputs = classes if name == "detection" else [""]
     if name.startswith("false_positives"):
@@ -169,9 +174,14 @@ def _summary(model: FittedModel, values: Float[np.ndarray, "point profile"], lev
     """The estimate and limits for each profile. A probability at 0 or 1 has a value and no limits."""
     along_flat, drawn = model.split(values[1:] - values[0])
     estimate, limits = values[0], np.full((2, values.shape[1]), np.nan)
-    if len(drawn):
+    if model.drawn_from == "normal":
+        # The Wald interval of the logit, without the noise of quantiles.
+        inside = (estimate + np.vstack([0 * estimate, drawn])).clip(1e-300, 1 - 1e-16)
+        logits = np.log(inside) - np.log1p(-inside)
+        limits = _expit(logits[0] + np.outer([-1, 1], normal_quantile(level) * logits[1:].std(axis=0)))
+    elif len(drawn):
         limits = (estimate + central_quantiles(drawn, level)).clip(0, 1)
-        estimate = estimate + np.median(drawn, axis=0) if model.is_posterior else estimate
+        estimate = estimate + np.median(drawn, axis=0) if model.drawn_from == "posterior" else estimate
     undetermined = (np.abs(along_flat) > 2e-3).any(axis=0)
     at_edge = (len(model.flat) > 0) & (np.minimum(estimate, 1 - estimate) < 1e-5)
     return np.column_stack(

@@ -190,15 +190,14 @@ def _check_years(table: Table, panel: Panel, notes: list[str]) -> None:
     if len(lacking):
         raise InputError(
             f"{table.name} has no row at all for the year {first_few(times[year] for year in lacking)}, "
-            "which would "
-            "read as nobody showing any sign of life. Add the year, or number equally long periods 1, 2, "
-            "3, ..."
+            "which would read as nobody showing any sign of life. Add the year, or number equally long "
+            "periods 1, 2, 3, ..."
         )
     if spec.first_year is None and intake[0] > 3 * np.median(intake[1:]):
         raise InputError(
             f"{table.name} opens in {times[0]} with {intake[0]:,} people, against about "
-            f"{np.median(intake[1:]):,.0f} "
-            "in each later year. If they are the stock of people already listed, "
+            f"{np.median(intake[1:]):,.0f} in each later year. If they are the stock of people already "
+            "listed, "
             'add first_year = "stock" to the '
             'spec. If they all arrived, or were all present, in that year, add first_year = "arrivals".'
         )

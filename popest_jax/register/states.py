@@ -1,6 +1,6 @@
 """What the data say about hidden states: smoothing, filtering and the most likely path."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from popest_jax.register import recursion
 from popest_jax.register.encoding import Encoded
 from popest_jax.register.engine import Data, Model, Params, Tables, by_class, log_matrices, only_chunk
 from popest_jax.register.layout import known_cells
-from popest_jax.register.models import Patterns, RegisterModel
+from popest_jax.register.models import RegisterModel
 from popest_jax.register.steps import UNKNOWN
 
 
@@ -39,9 +39,11 @@ def smooth(model: Model, params: Params, chunk: Data) -> Posterior:
 
 
 @jax.jit
-def posterior(model: Model, params: Params, data: Data) -> tuple[Posterior, Patterns | None]:
-    chunk = only_chunk(data)
-    patterns = model.patterns(params, chunk.design) if isinstance(model, RegisterModel) else None
+def posterior(model: Model, params: Params, data: Data) -> tuple[Posterior, Any]:
+    """With it, for a register, the probabilities of all patterns: of the present, and of the absent."""
+    chunk, patterns = only_chunk(data), None
+    if isinstance(model, RegisterModel):
+        patterns = model.patterns(params, chunk.design), model.absent_logits(params, chunk.design)
     return smooth(model, params, chunk), patterns
 
 

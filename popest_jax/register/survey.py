@@ -24,7 +24,7 @@ from popest_jax.register.panel import Panel, is_listed
 from popest_jax.register.parameters import Structure, Vector
 from popest_jax.register.prepare import Prepared
 from popest_jax.register.steps import UNKNOWN, People
-from popest_jax.register.transitions import ABROAD, DEAD
+from popest_jax.register.transitions import DEAD
 from popest_jax.tables import table_writer
 
 # People in doubt in each year on whom the counts are redone for every parameter draw.
@@ -65,19 +65,12 @@ class _Task:
         found, patterns = jax.device_get(states.posterior(model, self.params, data))
         pairs, tally, chances = states.doubtful_pairs(encoded, found), None, None
         if isinstance(people, Panel):
-            groups, hidden = (
-                tallies.groups_of(encoded.steps, self.breakdowns),
-                tallies.hidden_probabilities(encoded, pairs),
-            )
+            groups = tallies.groups_of(encoded.steps, self.breakdowns)
+            hidden = tallies.hidden_probabilities(encoded, pairs)
             tally = tallies.tally(people.spec, encoded, groups, hidden)
             wanted = _SAMPLED_IN_DOUBT * len(people.counts) / self.population
             chances = tallies.sampling_chances(encoded, groups, hidden, wanted)
-            absent = {
-                state: chunk.design[name] @ self.params[self.structure.positions[name]]
-                for state, name in ((ABROAD, "false_positives"), (DEAD, "false_positives_after_death"))
-                if name in chunk.design
-            }
-            rows = goodness.register_rows(people, encoded, found, patterns, absent, self.patterns)
+            rows = goodness.register_rows(people, encoded, found, patterns[0], patterns[1], self.patterns)
         else:
             assert isinstance(people, Histories)
             rows = goodness.capture_rows(people, encoded, found)

@@ -1,6 +1,7 @@
 """The register model's states, and the transitions that each kind of recorded year allows."""
 
 import numpy as np
+from jaxtyping import Float
 
 from popest_jax.register.engine import CERTAIN, IMPOSSIBLE
 
@@ -45,12 +46,23 @@ _PRODUCTS = {
     DEAD_ON_ARRIVAL: {(PRESENT, DEAD): ""},
 }
 _DISTINCT = sorted({product for matrix in _PRODUCTS.values() for product in matrix.values()} - {""})
-_LETTERS = [letter for letter, _ in PROBABILITIES.values()]
+MOVES_PER_PROFILE = len(_DISTINCT)
 
-# Logs of the probabilities, then of their complements, times this matrix give the log of each product.
-FACTORS = np.array(
-    [[letter in product for product in _DISTINCT] for letter in [*_LETTERS, *map(str.upper, _LETTERS)]], float
-)
+
+def product_terms(
+    names: tuple[str, ...],
+) -> tuple[Float[np.ndarray, "factor product"], Float[np.ndarray, " product"]]:
+    """The products that hold each of these probabilities, then each complement; and those that are zero."""
+    letters = [PROBABILITIES[name][0] for name in names]
+    zeros = {
+        letter.upper() if value else letter
+        for name, (letter, value) in PROBABILITIES.items()
+        if name not in names
+    }
+    factors = [
+        [letter in product for product in _DISTINCT] for letter in [*letters, *map(str.upper, letters)]
+    ]
+    return np.array(factors, float), np.array([bool(zeros & set(product)) for product in _DISTINCT], float)
 
 
 def _offset(product: str | None) -> int:

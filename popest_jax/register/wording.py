@@ -28,11 +28,11 @@ def headline(tables: Mapping[str, pd.DataFrame], level: float) -> str:
     present = _estimate(row, ("present", "present_lower", "present_upper"))
     limits = f" ({100 * row['overcoverage_lower']:.2f}% to {100 * row['overcoverage_upper']:.2f}%)"
     rule = row["signs_of_life_overcoverage"]
+    beside = "" if pd.isna(rule) else f" The sign-of-life rule gives {100 * rule:.2f}%."
     return (
         f"In year {row['time']}, {describe(present, level)} of the {row['registered']:,.0f} registered "
-        "people were "
-        f"present: an overcoverage of {100 * row['overcoverage']:.2f}%{limits * (present.lower is not None)}."
-        f"{f' The sign-of-life rule gives {100 * rule:.2f}%.' * pd.notna(rule)}"
+        f"people were present: an overcoverage of {100 * row['overcoverage']:.2f}%"
+        f"{'' if present.lower is None else limits}.{beside}"
     )
 
 
@@ -93,14 +93,13 @@ def fit_notes(goodness: pd.DataFrame) -> list[str]:
     for name, rows in silent.groupby("name", sort=False):
         notes.append(
             f"Nobody is on {name!r} in {first_few(rows['time'], limit=12)}. If it did not run then, say so "
-            "under "
-            "[register_years]: scoring those years biases every estimate."
+            "under [register_years]: scoring those years biases every estimate."
         )
     if poor := int((goodness["residual"].abs() > _POOR_RESIDUAL).sum()):
         worst = goodness.iloc[int(goodness["residual"].abs().argmax())]
         notes.append(
             f"{poor:,} of {len(goodness):,} yearly counts lie more than {_POOR_RESIDUAL} standard "
-            "deviations from what "
-            f"the model expects, furthest {worst['name']} in {worst['time']}. See the table goodness_of_fit."
+            f"deviations from what the model expects, furthest {worst['name']} in {worst['time']}. See the "
+            "table goodness_of_fit."
         )
     return notes

@@ -100,6 +100,8 @@ def test_predictions_follow_the_coefficients(small_fit):
     table = register.predict(small_fit, ["female=1", {"female": 0}]).set_index(["probability", "profile"])
     logit = sum(small_fit.estimates[f"emigration/{name}"].estimate for name in ("Intercept", "female"))
     assert table.loc[("emigration", "female=1"), "estimate"] == pytest.approx(1 / (1 + np.exp(-logit)))
+    lower = small_fit.estimates["emigration/Intercept"].lower
+    assert table.loc[("emigration", "female=0"), "lower"] == pytest.approx(1 / (1 + np.exp(-lower)))
     assert ((table["lower"] < table["estimate"]) & (table["estimate"] < table["upper"])).all()
     with pytest.raises(InputError, match="Did you mean 'female'"):
         register.predict(small_fit, "femal=1")
