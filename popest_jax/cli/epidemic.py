@@ -95,10 +95,10 @@ def fit(
     out: common.Out = None,
 ) -> None:
     """Estimate R0, the population at risk and what comes next, from counts or a line list."""
-    keywords = {name: value for name, value in locals().items() if name not in ("as_json", "out")}
+    keywords = {name: value for name, value in locals().items() if name != "as_json"}
     from popest_jax import epidemic
 
-    common.run_fit(lambda: epidemic.fit(**keywords), as_json=as_json, out=out)
+    common.run_fit(lambda: epidemic.fit(**keywords), as_json=as_json)
 
 
 @app.command()

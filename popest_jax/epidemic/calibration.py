@@ -19,6 +19,8 @@ from popest_jax.inference.laplace import Laplace, Square, neighbours, slopes
 
 Weights = Float[np.ndarray, "interval coordinate"]
 
+_NO_CASES = 1e-12
+
 
 class Local(NamedTuple):
     """Calibration at one peak: what it does to a distance from the mode, and the form that `Target` takes."""
@@ -94,7 +96,7 @@ def _score_moments(
     if target.is_chain:
         weights, overdispersion = _chain_weights(means, gradients, float(draw["N"][0]), cv)
     else:
-        weights = gradients / (means + (cv * means) ** 2 + 1e-100)[:, None]
+        weights = gradients / (means + (cv * means) ** 2 + _NO_CASES)[:, None]
         overdispersion = weights * (cv * means)[:, None]
     variance = overdispersion.T @ overdispersion + (1 - reporting) * weights.T @ (weights * means[:, None])
     per_share = (reported * draw["pattern"][0] * draw["N"][0] * reporting)[:, None]
@@ -119,7 +121,7 @@ def _chain_weights(
     hazard = np.minimum(means / at_risk, 1 - 1e-9)[:, None]
     spread = at_risk[:, None] * hazard * (1 - hazard)
     own = (gradients + hazard * (np.cumsum(gradients, 0) - gradients)) / (
-        spread + (cv * spread) ** 2 + 1e-100
+        spread + (cv * spread) ** 2 + _NO_CASES
     )
     return own + np.cumsum((own * hazard)[::-1], 0)[::-1] - own * hazard, own * cv * spread
 

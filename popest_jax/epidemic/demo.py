@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from popest_jax.epidemic.fitting import fit
+from popest_jax.epidemic.api import fit
 from popest_jax.epidemic.simulation import simulate
 from popest_jax.results import Result
 

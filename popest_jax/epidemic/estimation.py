@@ -130,6 +130,9 @@ def _maximised(target: Target, series: Series, settings: Settings) -> Estimation
     offsets = generator.multivariate_normal(
         0 * top.mode, plain.covariance, _sample_size(target, settings), method="eigh"
     )
+    # Near zero, a normal draw of these logarithms would give absurdly large values.
+    for index, name in enumerate(target.coordinates.names):
+        offsets[:, index] *= name not in target.coordinates.floors or plain.covariance[index, index] < 1
     sample = inspect(target, top.mode + offsets)
     sample |= inspect(
         target, top.mode + offsets @ stretch.T, [name for name in sample if name.startswith("log/")]

@@ -21,6 +21,8 @@ Terms = Float[Array, " interval"]
 
 NOISES = ("overdispersed", "multinomial")
 
+_NEGLIGIBLE_MASS = 1e-25
+
 
 class Observations(eqx.Module):
     """What `Model.log_likelihood` takes as data. Build it with `from_counts` or `from_times`.
@@ -71,13 +73,14 @@ class Observations(eqx.Module):
             reported,
             np.asarray(changes, float) - edges[0],
         )
+        floors: Any = _NEGLIGIBLE_MASS * (np.cumsum(counts[::-1])[::-1] == 0)
         if population is not None:
             trials = np.maximum(population - np.cumsum(counts), 0) + counts
             choices = -np.log1p(trials) - betaln(counts + 1, trials - counts + 1)
             fields |= {"population": np.float64(population), "trials": trials, "log_choices": choices}
         if weekdays is not None:
             fields["weekdays"] = np.pad(np.asarray(weekdays, float), (padding, (0, 0)), "edge")
-        return cls(Grid(*grid), counts, gammaln(counts + 1), **fields)  # pyright: ignore[reportArgumentType]
+        return cls(Grid(*grid, floors), counts, gammaln(counts + 1), **fields)  # pyright: ignore[reportArgumentType]
 
     @classmethod
     def from_times(

@@ -78,6 +78,11 @@ def _follow(draw: Named, track: Track) -> dict[str, Array]:
     rows = len(dynamics.compartments) + 1
     carried = np.diag(np.arange(rows) < rows - 1) * 1.0
 
+    # The covariances decay twice as fast as the compartments, and unwatched would turn unstable first.
+    parts = np.repeat(np.eye(3), [1, rows, rows], axis=1)
+    rtol, least = np.array([_TOLERANCE, 1e-2, 1e-2]) @ parts, jnp.minimum(0.01 / size, draw["rho"])
+    atol = _TOLERANCE * least * parts[0] + 1e-3 * parts[1] + 0.01 / size**2 * parts[2]
+
     @jax.jit
     def field(time: Array, state: solver.State) -> solver.State:
         def rates(values: Array) -> tuple[Array, Named]:
@@ -102,8 +107,8 @@ def _follow(draw: Named, track: Track) -> dict[str, Array]:
         values, covariance, pace, over = carry
         start, end, count, observed, future, pattern, shock = step
         state = jnp.concatenate([values[:, None], carried, jnp.zeros((rows, rows))], axis=1)
-        span, least = (start, jnp.where(over, start, end)), _TOLERANCE * jnp.minimum(0.01 / size, draw["rho"])
-        state, pace = solver.cross(field, state, span, track.changes, pace, _TOLERANCE, least)
+        span = (start, jnp.where(over, start, end))
+        state, pace = solver.cross(field, state, span, track.changes, pace, rtol, atol)
         before, values = values, jnp.abs(state[:, 0])
         transition, noise = state[:, 1 : rows + 1], state[:, rows + 1 :]
         covariance = _product(_product(transition, covariance), transition.T) + noise

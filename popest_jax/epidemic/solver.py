@@ -36,11 +36,15 @@ class Pace(NamedTuple):
 
 
 class Grid(eqx.Module):
-    """Interval edges, 1 where an interval was reported, and the times of steps in transmission."""
+    """Interval edges, 1 where an interval was reported, and the times of steps in transmission.
+
+    `floors` are absolute tolerances. Past the last case no mass enters a logarithm, so a long tail is cheap.
+    """
 
     edges: Float[Array, " edge"]
     reported: Float[Array, " interval"]
     changes: Float[Array, " change"]
+    floors: Float[Array, " interval"]
 
 
 class Curve(NamedTuple):
@@ -83,10 +87,13 @@ def cross(
     span: tuple[Scalar, Scalar],
     changes: Array,
     pace: Pace,
-    rtol: float,
+    rtol: Float[np.ndarray, " column"],
     atol: Any,
 ) -> tuple[State, Pace]:
-    """Solve over one interval, stopping at each step in transmission. NaN if the steps run out."""
+    """Solve over one interval, stopping at each step in transmission. NaN if the steps run out.
+
+    The error is controlled in as many leading columns as there are tolerances.
+    """
     solver, end = diffrax.Tsit5(scan_kind="lax"), span[1]
 
     def attempt(carry: tuple[Scalar, State, Pace]) -> tuple[Scalar, State, Pace]:
@@ -99,8 +106,10 @@ def cross(
         memory = solver.init(term, 0.0, step, state, None)
         reached, error, *_ = solver.step(term, 0.0, step, state, None, memory, False)
         # Compartments that start empty have no size yet to measure an error against.
-        size = jnp.maximum(jnp.abs(state[:, 0]), jnp.abs(reached[:, 0])) + (time == 0) * 1e-3 * state[1, 0]
-        excess = jnp.max(jnp.abs(error[:, 0]) / (atol + rtol * size))  # pyright: ignore[reportOptionalSubscript]
+        size = jnp.maximum(jnp.abs(state), jnp.abs(reached))[:, : len(rtol)] + (time == 0) * 1e-3 * state[
+            1, 0
+        ] * (np.arange(len(rtol)) == 0)
+        excess = jnp.max(jnp.abs(error[:, : len(rtol)]) / (atol + rtol * size))  # pyright: ignore[reportOptionalSubscript]
         excess = jax.lax.stop_gradient(jnp.where(excess < 1e6, excess, 1e6))
         accepted = excess <= 1
         growth = jnp.minimum(0.95 * jax.lax.rsqrt(jnp.sqrt(excess + 1e-12)), 8.0)
@@ -145,6 +154,7 @@ def _scan(dynamics: Dynamics, sensitive: bool, vector: Array, grid: Grid) -> tup
     names = (*dynamics.names, *change_names(len(grid.changes)))
     # Column 0 of these tangents is void: the values take its place.
     directions = np.eye(len(names) + 1)[:, 1:] if sensitive else np.zeros((1, len(names)))
+    not_s = np.arange(len(dynamics.compartments) + 1)[:, None] > 0
     is_value = np.arange(len(directions)) == 0
 
     @jax.jit
@@ -160,15 +170,17 @@ def _scan(dynamics: Dynamics, sensitive: bool, vector: Array, grid: Grid) -> tup
         return jnp.stack([jnp.where(is_value, *pair) for pair in zip(values, slopes, strict=True)])
 
     def interval(carry: tuple[State, Array, Pace], step: tuple[Array, ...]) -> tuple[Any, Any]:
-        (state, missed, pace), (start, end, reported) = carry, step
-        state, pace = cross(field, state, (start, end), grid.changes, pace, TOLERANCE, TINY)
+        (state, missed, pace), (start, end, reported, floor) = carry, step
+        state, pace = cross(
+            field, state, (start, end), grid.changes, pace, np.array([TOLERANCE]), TINY + floor * not_s
+        )
         missed = missed + (1 - reported) * state[-1]
         waiting = sum(state[dynamics.compartments.index(name)] for name in dynamics.not_yet_counted)
         return (state, missed, pace), (state[-1], waiting + missed, field(end, state)[-1])
 
     seeding = np.eye(len(dynamics.compartments) + 1)[1][:, None] * directions[:, names.index("rho")]
     state = initial_values(dynamics, vector[names.index("rho")])[:, None] * is_value + seeding
-    steps = (grid.edges[:-1], grid.edges[1:], grid.reported)
+    steps = (grid.edges[:-1], grid.edges[1:], grid.reported, grid.floors)
     return jax.lax.scan(interval, (state, jnp.zeros(len(directions)), first_pace(len(grid.reported))), steps)[
         1
     ]

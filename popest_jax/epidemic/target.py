@@ -113,7 +113,7 @@ def _details(position: Position, target: Target) -> dict[str, Array]:
         "log_density": point.log_density,
         "log_likelihood": point.log_likelihood,
         "mass": curve.mass,
-        "expected": size * point.matched.get("reporting", 1.0) * pattern * curve.mass,
+        "expected": size * point.matched.get("reporting", 1.0) * pattern * jnp.abs(curve.mass),
         "seen": jnp.sum(shares * curve.mass),
         "terms": target.model.terms(curve, point.matched, bins),
     }

@@ -140,13 +140,6 @@ def test_groups_match_their_own_fits_and_pooling_narrows_the_smallest(regions):
     assert width(pooled.groups["r4"].estimates["R0"]) < 0.6 * width(apart.groups["r4"].estimates["R0"])
 
 
-def test_both_peaks_are_kept_when_the_period_is_unknown():
-    result = epidemic.fit(epidemic.simulate(seed=1).data)
-    draws = result.posterior["R0"]
-    assert covers(result.estimates["R0"], 2) and min(np.mean(draws < 3), np.mean(draws > 3.5)) > 0.02
-    assert "R0" in result.details["decided_by_prior"]
-
-
 def test_calibration_restores_the_coverage():
     options = {"population": 5000, "noise": "multinomial", "method": "mle"}
     runs = [

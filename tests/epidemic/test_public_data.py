@@ -92,6 +92,9 @@ def assert_converged(result):
 def test_default_fits_converge(name, group, table):
     result = epidemic.fit(table(name, group))
     assert_converged(result)
+    if name.startswith("flu"):
+        low, valley, high = np.histogram(result.posterior["R0"], [1, 2.5, 4, 20])[0]
+        assert min(low, high) > 4 * valley and any("Separate values of R0" in note for note in result.notes)
     if name.startswith("ebola"):
         assert {"R0", "gamma"} <= set(result.details["decided_by_prior"])
 

@@ -13,6 +13,7 @@ from popest_jax.epidemic.reading import Layout, series_reader
 from popest_jax.epidemic.settings import Assignments, checked_settings
 from popest_jax.epidemic.single import fit_series
 from popest_jax.errors import InputError
+from popest_jax.files import PathLike, check_folder
 from popest_jax.results import Result, provenance
 from popest_jax.runtime import in_float64
 from popest_jax.tables import Data, read_table
@@ -53,6 +54,7 @@ def fit(
     sheet: str | None = None,
     decimal: str | None = None,
     date_order: str | None = None,
+    out: PathLike | None = None,
 ) -> Result:
     """Estimate R0, the population at risk and what comes next, from counts or from one row per case.
 
@@ -76,12 +78,14 @@ def fit(
         cumulative: whether the counts are running totals.
         start: with `end`, the period in which a line list's cases were looked for.
         time_column: with the other `_column` options, for tables that lack the usual names.
+        out: a folder for `result.json`, the tables and the report.
 
     Raises:
         InputError: the data or the options are wrong.
         EstimationError: the data support no estimate or, as `ConvergenceError`, the fit did not converge.
     """
-    given = {name: value for name, value in locals().items() if name != "data"}
+    given = {name: value for name, value in locals().items() if name not in ("data", "out")}
+    check_folder(out)
     given |= {name: options.repeated(given[name]) for name in ("model", "by", "change")}
     settings = checked_settings(given)
     table = read_table(data, sheet=sheet, decimal=decimal, date_order=date_order)
@@ -94,12 +98,11 @@ def fit(
     }
     common = {"notes": table.notes, "provenance": provenance(table, recorded)}
     if not given["by"]:
-        return fit_series(read(np.arange(len(table))), settings, common)
+        return fit_series(read(np.arange(len(table))), settings, common).write(out)
     groups = table.group_rows(given["by"])
     if len(groups) > MOST_GROUPS:
         raise InputError(
             f"--by makes {len(groups):,} groups, and the limit is {MOST_GROUPS:,}. Split the file."
         )
-    return fit_groups(
-        {name: attempted(read, rows) for name, rows in groups.items()}, settings, common, bool(pool)
-    )
+    series = {name: attempted(read, rows) for name, rows in groups.items()}
+    return fit_groups(series, settings, common, bool(pool)).write(out)
