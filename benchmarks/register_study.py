@@ -12,7 +12,7 @@ from popest_jax.cli.common import use_compilation_cache
 from popest_jax.results import Result
 
 NATIONAL = 722_000
-# A model of 31 parameters, small enough to be fitted many times.
+# A model of 29 parameters, small enough to be fitted many times.
 MODEST: dict[str, Any] = {"years": 8, "registers": 4, "covariates": False}
 
 

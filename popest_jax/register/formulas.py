@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -124,7 +125,7 @@ def as_levels(numbers: np.ndarray) -> pd.Categorical:
 
 @functools.lru_cache(maxsize=256)
 def parse_formula(text: str) -> Formula:
-    tokens = _TOKEN.findall(text)
+    tokens = _TOKEN.findall(unicodedata.normalize("NFC", text))
     if tokens[:1] == ["~"]:
         tokens = tokens[1:]
     if not 0 < len(tokens) <= _MAX_TOKENS:

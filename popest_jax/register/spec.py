@@ -192,7 +192,7 @@ class Spec:
         keys = [field.name for field in dataclasses.fields(cls)]
         if content.get("format", FORMAT) != FORMAT:
             raise InputError(
-                f"This version reads format = {FORMAT}, not {content['format']!r}. Upgrade popest-jax."
+                f"This version reads format = {FORMAT}, not {content['format']!r}. Correct it, or upgrade."
             )
         for key, value in content.items():
             if key not in ("format", *keys):

@@ -184,6 +184,8 @@ def test_a_stock_with_late_removals_recovers_the_truth():
         (lambda d: d.assign(year=d["year"].mask(d.index == 5, 20016)), "far from the other years in row 6"),
         (lambda d: d.assign(id=d["id"].mask(d.index == 5)), "'id' is empty in row 6"),
         (lambda d: d.query("year != 2005 and emigrated + returned == 0"), "no row at all for the year 2005"),
+        (lambda d: d.assign(female=np.array(["Man", "man", "Woman"])[d["id"] % 3]), "look like one category"),
+        (lambda d: d.assign(female=np.nan), "'female' missing at entry"),
         (lambda d: d.query("year == 2003"), "only the year 2003"),
         (lambda d: d.assign(female=d["id"].astype(str).mask(d.index == 5, "unknown")), r"row 6.*C\(female\)"),
     ],
