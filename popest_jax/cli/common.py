@@ -56,11 +56,10 @@ def use_compilation_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def run_fit(fit: Callable[[], "Result"], *, as_json: bool, out: Path | None = None) -> None:
+def run_fit(fit: Callable[[], "Result"], *, as_json: bool) -> None:
     """Call `fit`, then print its result."""
     from popest_jax.results.strict_json import dumps
 
-    check_folder(out)
     use_compilation_cache()
     try:
         result = fit()
@@ -69,8 +68,6 @@ def run_fit(fit: Callable[[], "Result"], *, as_json: bool, out: Path | None = No
             print(dumps(error.result))
         raise
     print(dumps(result) if as_json else result, flush=True)
-    if out is not None:
-        result.write(out)
     if failures := result.failures:
         raise EstimationError(f"No result for {first_few(failures)}. {next(iter(failures.values()))}")
 

@@ -23,8 +23,7 @@ def demo(as_json: common.Json = False, out: common.Out = None, seed: common.Seed
             printed[family] = result.to_dict() | {"truth": comparison}
         else:
             print(f"== {family} ==\n{story}\n\n{result.headline}\n\n{render_table(comparison)}\n", flush=True)
-        if out is not None:
-            result.write(out / family)
+        result.write(out and out / family)
     if as_json:
         print(dumps(printed))
     elif out is not None:
