@@ -116,8 +116,8 @@ def step(solver: Solver, mass: Mass, generator: Generator, length: Float[Array, 
 def _solve(solver: Solver, mass: Mass, generator: Generator, length: Float[Array, ""]) -> Mass:
     rule = solver.rule
     shifted, height = np.real(rule.nodes) / length + generator.exits[:, None], np.imag(rule.nodes) / length
-    scale = 1 / (shifted**2 + height**2)
-    inverse = shifted * scale, -height * scale
+    scale = jnp.reciprocal(shifted**2 + height**2)
+    inverse = scale * shifted, -scale * height
     weights, entering = (
         (np.real(rule.weights) / length, np.imag(rule.weights) / length),
         rule.weights / rule.nodes,
