@@ -19,6 +19,8 @@ from popest_jax.tables import Table, name_key
 MAX_STOPPED_REGISTERS = 12
 # With this many people, a year without a single row is a year that the file lacks.
 _MANY_PEOPLE = 200
+# A register that should show this many people in a year, and shows none, cannot have been running.
+SURELY_SEEN = 30
 
 
 def read_panel(table: Table, spec: Spec, factors: list[Factor], leave_out: bool) -> Reading:
@@ -63,6 +65,7 @@ def read_panel(table: Table, spec: Spec, factors: list[Factor], leave_out: bool)
     rows, kind = rows.take(~listing.after_death), listing.kind[~listing.after_death]
     panel = _panel(rows, kind, spec, times, findings)
     _check_years(table, panel, notes)
+    _refuse_silent_years(table, panel)
     return Reading(panel, ids[rows.person[panel.bounds[:-1]]], findings, notes, left_out)
 
 
@@ -177,6 +180,25 @@ def _panel(rows: Rows, kind: np.ndarray, spec: Spec, times: range, findings: lis
         Finding("people first seen in the last year", int((rows.time[starts] == len(times) - 1).sum())),
     ]
     return panel
+
+
+def _refuse_silent_years(table: Table, panel: Panel) -> None:
+    """Scoring a register in a year when it did not run would make present people look absent."""
+    spec, times = panel.spec, panel.times
+    scored = among(panel.kind, kinds.LISTED, kinds.STOCK, kinds.RETURNED)
+    time, pattern = panel.time[scored], panel.pattern[scored]
+    rows = np.bincount(time, minlength=len(times))
+    for bit, name in enumerate(spec.registers):
+        seen = np.bincount(time[pattern >> bit & 1 == 1], minlength=len(times))
+        if name in spec.register_years or not seen.any():
+            continue
+        expected = rows * seen.sum() / rows[seen > 0].sum()
+        if len(silent := np.flatnonzero((seen == 0) & (expected > SURELY_SEEN))):
+            raise InputError(
+                f"{table.name}: nobody is on {name!r} in {first_few(times[year] for year in silent)}, though "
+                "many are in other years. Give the first and last year in which it runs under "
+                f"[register_years]; if it did run throughout, write [{times[0]}, {times[-1]}] there."
+            )
 
 
 def _check_years(table: Table, panel: Panel, notes: list[str]) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import pandas as pd
 
 from popest_jax.errors import first_few
+from popest_jax.register.read_panel import SURELY_SEEN
 from popest_jax.register.spec import Spec
 from popest_jax.results import Estimate, describe, format_number
 
 # A register that is expected on this many people and shows nobody was surely not running.
-_SURELY_SEEN = 30
 _POOR_RESIDUAL = 5
 
 
@@ -88,7 +88,7 @@ def assumptions(spec: Spec) -> list[str]:
 def fit_notes(goodness: pd.DataFrame) -> list[str]:
     notes = []
     silent = goodness[
-        (goodness["kind"] == "register") & (goodness["observed"] == 0) & (goodness["expected"] > _SURELY_SEEN)
+        (goodness["kind"] == "register") & (goodness["observed"] == 0) & (goodness["expected"] > SURELY_SEEN)
     ]
     for name, rows in silent.groupby("name", sort=False):
         notes.append(

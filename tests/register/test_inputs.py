@@ -134,8 +134,12 @@ def test_a_register_is_scored_only_in_its_years(small):
     assert found.lower < small.truth["registers/studies"] < found.upper
     with pytest.raises(InputError, match="register_years"):
         fit(small.data.assign(studies=small.data["studies"].mask(early)), small.spec)
-    silent = fit(small.data.assign(studies=small.data["studies"].mask(early, 0)), small.spec)
-    assert "Nobody is on 'studies' in 2004, 2005" in " ".join(silent.notes)
+    zeros = small.data.assign(studies=small.data["studies"].mask(early, 0))
+    same_fit(result, fit(zeros, spec))
+    with pytest.raises(InputError, match=r"nobody is on 'studies' in 2004, 2005.*register_years"):
+        fit(zeros, small.spec)
+    insisted = fit(zeros, dataclasses.replace(small.spec, register_years={"studies": [2003, 2008]}))
+    assert "Nobody is on 'studies' in 2004, 2005" in " ".join(insisted.notes)
 
 
 def test_a_probability_of_one_is_named_and_has_no_interval(small):
