@@ -20,6 +20,7 @@ from popest_jax.inference.laplace import Laplace, Square, neighbours, slopes
 Weights = Float[np.ndarray, "interval coordinate"]
 
 _NO_CASES = 1e-12
+_MOST_LIFT = 4.0
 
 
 class Local(NamedTuple):
@@ -74,12 +75,19 @@ def calibrate(target: Target, mode: Float[np.ndarray, " coordinate"]) -> Local:
 
 
 def _lift(target: Target, mode: np.ndarray, rival: np.ndarray) -> float:
-    """The gap in log-likelihood between two curves is a score too, and shrinks by its own excess variance."""
-    found = inspect(target, np.array([mode, rival]))
-    information, variance = _score_moments(target, found, np.diff(found["expected"], axis=0).T)
-    trust = min(1.0, (information.item() + 1e-9) / (variance.item() + 1e-9))
+    """The gap in log-likelihood between two curves is a score too, and shrinks by its own excess variance.
+
+    That holds only for curves that are alike. So the gap shrinks no more than the noise at either peak
+    warrants, and by a few units at most: a rival that plainly fits worse stays dismissed.
+    """
+    found, trust = inspect(target, np.array([mode, rival])), 0.0
+    for order in (slice(None), slice(None, None, -1)):
+        ordered = {name: values[order] for name, values in found.items()}
+        information, variance = _score_moments(target, ordered, np.diff(found["expected"], axis=0).T)
+        trust = max(trust, min(1.0, (information.item() + 1e-9) / (variance.item() + 1e-9)))
+    lift = np.clip((trust - 1) * np.diff(found["log_likelihood"]).item(), -_MOST_LIFT, _MOST_LIFT)
     # Infectious periods tell the peaks apart directly, whatever the curve does.
-    return (trust - 1) * np.diff(found["log_likelihood"]).item() * (target.data.removals is None)
+    return float(lift) * (target.data.removals is None)
 
 
 def _score_moments(

@@ -56,7 +56,7 @@ def draw_fit(
     unit = "day" if step == 1 else f"{step:.3g} days"
     ax.set(
         xlabel=clock.capitalize(),
-        ylabel=f"Cases per {unit}" if clock == "date" else f"Cases per interval of {step:.3g}",
+        ylabel=f"Cases per {unit}" if clock == "date" else "Cases per interval",
     )
     ax.set_ylim(bottom=0)
     ax.legend()

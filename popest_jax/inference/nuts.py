@@ -132,6 +132,8 @@ def sample(
 
     posterior, gradients, seen = None, 0, []
     for windows, acceptance, thinning in _ATTEMPTS:
+        unmixed = posterior is not None and diagnostics.shortfall(posterior.mixing, 0.0) is not None
+        thinning = thinning if unmixed else 1
         if posterior is not None:
             seen = [posterior.positions]
             tuning = _rewhitened(with_jumps(seen), posterior.positions)
@@ -145,7 +147,7 @@ def sample(
             tuning = with_jumps(seen)._replace(step_size=float(np.median(warm.step_size)))
             if window < len(windows):
                 tuning = _rewhitened(tuning, np.concatenate(seen, axis=1))
-            elif posterior is None and peaks:
+            elif peaks and not unmixed:
                 # Where most jumps are taken they give a fresh draw for far less work than NUTS.
                 rate = warm.jump_rate.mean()
                 tuning = tuning._replace(period=8 if rate > 0.6 else 3 if rate > 0.45 else 1)

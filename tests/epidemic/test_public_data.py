@@ -114,3 +114,4 @@ def test_a_fast_epidemic_and_then_zeros_converges():
     result = epidemic.fit(pd.DataFrame({"day": range(312), "cases": cases}))
     assert_converged(result)
     assert np.isfinite(result.log_likelihood)
+    assert 1.5 < result.estimates["R0"].lower < 3 < result.estimates["R0"].upper
