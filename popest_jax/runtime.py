@@ -27,7 +27,7 @@ def _blas() -> ThreadpoolController:
 
 
 def single_blas_thread() -> AbstractContextManager[object]:
-    """The matrices here are small and the cores already busy, so BLAS threads would only wait on each other."""
+    """The matrices are small and the cores already busy, so BLAS threads would only wait on each other."""
     return _blas().limit(limits=1)
 
 

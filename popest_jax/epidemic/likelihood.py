@@ -80,7 +80,7 @@ class Observations(eqx.Module):
             fields |= {"population": np.float64(population), "trials": trials, "log_choices": choices}
         if weekdays is not None:
             fields["weekdays"] = np.pad(np.asarray(weekdays, float), (padding, (0, 0)), "edge")
-        return cls(Grid(*grid, floors), counts, gammaln(counts + 1), **fields)  # pyright: ignore[reportArgumentType]
+        return cls(Grid(*grid, floors), counts, gammaln(counts + 1), **fields)  # pyright: ignore[reportArgumentType, reportCallIssue]
 
     @classmethod
     def from_times(

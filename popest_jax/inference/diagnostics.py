@@ -5,6 +5,7 @@ Carpenter and Buerkner (2021).
 """
 
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ def summarise(draws: Float[np.ndarray, "*sample"], level: float, found: Mixing |
     return Estimate(median, lower, upper, mean=mean, **(found._asdict() if found else {}))
 
 
-def shortfall(found: dict[str, Mixing], divergent_share: float) -> str | None:
+def shortfall(found: Mapping[str, Mixing], divergent_share: float) -> str | None:
     """Why these draws have not converged, as a clause for a message, or None if they have."""
     faults = []
     if unmixed := {name: value.r_hat for name, value in found.items() if not value.r_hat <= MOST_R_HAT}:
