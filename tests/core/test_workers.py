@@ -28,6 +28,8 @@ def test_items_are_taken_only_as_there_is_room():
 
 
 def test_a_scheduler_that_does_not_answer_gets_a_message():
+    # Imported first, or leaving the block below would wipe the defaults that it registers.
+    pytest.importorskip("distributed")
     dask = pytest.importorskip("dask")
     with socket.socket() as unused, dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
         unused.bind(("127.0.0.1", 0))
