@@ -81,7 +81,7 @@ def _sampled(target: Target, series: Series, settings: Settings) -> Estimation:
     # XLA compiles a program on one core, so the sampler's is compiled beside those of the search.
     jobs: list[Callable[[], Any]] = [
         partial(_located, target, series, settings.calibration),
-        partial(nuts.prepare, log_density, target, target.coordinates.size, fused=target.fused),
+        nuts.compiler(log_density, target, target.coordinates.size, fused=target.fused),
     ]
     (target, peaks, peak), _ = thread_map(operator.call, jobs)
     start = max(peaks, key=lambda peak: peak.log_mass)

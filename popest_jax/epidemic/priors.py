@@ -31,6 +31,43 @@ _WIDEST = (-120.0, 60.0)
 _POINTS = 4096
 
 
+class _Sorted(eqx.Module):
+    """A distribution with its arguments in a fixed order.
+
+    NumPyro flattens them in the order of a set, which changes with the process's hash seed. The compiled
+    programs would change with it, and a later run would not find them in the cache.
+    """
+
+    family: Any = eqx.field(static=True)
+    settings: Any = eqx.field(static=True)
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, distribution: Any) -> "_Sorted":
+        values, settings = distribution.tree_flatten()
+        values = jax.tree.map(
+            lambda part: cls.of(part) if _is_distribution(part) else np.asarray(part, float),
+            values,
+            is_leaf=_is_distribution,
+        )
+        named = dict(zip(distribution.gather_pytree_data_fields(), values, strict=True))
+        return cls(type(distribution), settings, named)
+
+    def restored(self) -> Any:
+        values = jax.tree.map(
+            lambda part: part.restored() if isinstance(part, _Sorted) else part,
+            [self.arguments[name] for name in self.family.gather_pytree_data_fields()],
+            is_leaf=lambda part: isinstance(part, _Sorted),
+        )
+        distribution = self.family.tree_unflatten(self.settings, values)
+        distribution._validate_args = False  # Rounding may put a value a hair outside the support.
+        return distribution
+
+
+def _is_distribution(part: object) -> bool:
+    return isinstance(part, distributions.Distribution)
+
+
 class Prior(eqx.Module):
     """A distribution cut to a parameter's range, as a density for the parameter's logarithm.
 
@@ -41,7 +78,7 @@ class Prior(eqx.Module):
         deviation: the standard deviation of the parameter itself.
     """
 
-    distribution: Any
+    distribution: _Sorted
     lower: Any
     upper: Any
     power: Any
@@ -53,15 +90,15 @@ class Prior(eqx.Module):
     @property
     def familiar(self) -> bool:
         """Whether the distribution is known to compile into one kernel."""
-        return type(self.distribution).__name__ in _FAMILIAR
+        return self.distribution.family.__name__ in _FAMILIAR
 
     def log_density(self, log_value: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
         return _log_density(self.distribution, self.power * log_value) - self.log_mass
 
 
 @jax.jit
-def _log_density(distribution: Any, log_value: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
-    return distribution.log_prob(jnp.exp(log_value)) + log_value
+def _log_density(distribution: _Sorted, log_value: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
+    return distribution.restored().log_prob(jnp.exp(log_value)) + log_value
 
 
 def prior_from(
@@ -75,8 +112,7 @@ def prior_from(
     with np.errstate(divide="ignore"):
         own, allowed = np.sort(power * np.log(np.maximum(ends, 0))), np.log([low, high])
     lower, upper = max(own[0], allowed[0]), min(own[1], allowed[1])
-    distribution = jax.tree.map(_as_float, distribution)
-    distribution._validate_args = False  # Rounding may put a value a hair outside the support.
+    distribution = _Sorted.of(distribution)
     start, stop, mass, centre, spread, deviation = max(lower, _WIDEST[0]), min(upper, _WIDEST[1]), 0, 0, 0, 0
     # The midpoint rule, closing in on the mass so that a narrow prior is measured as well as a wide one.
     for _ in range(4 if start < stop else 0):
@@ -100,10 +136,6 @@ def prior_from(
     return Prior(distribution, *np.array([lower, upper, power, np.log(mass), centre, spread, deviation]))
 
 
-def _as_float(leaf: Any) -> Any:
-    return np.asarray(leaf, float)
-
-
 def parse_number(text: object, option: str) -> float:
     """A finite number, or a fraction such as 1/6."""
     try:
@@ -121,7 +153,7 @@ def parse_number(text: object, option: str) -> float:
 
 def parse_distribution(text: object) -> Any:
     """A NumPyro distribution from text such as `Gamma(0.2, rate=0.2)`. The text is never run."""
-    if isinstance(text, distributions.Distribution):
+    if _is_distribution(text):
         return text
     written = str(text).strip()
     try:

@@ -94,10 +94,10 @@ def run_chain(
     return Stretch(positions, -kept[:, 0], diverged.max(1) > 0, *counts, jump_rate, tuning.step_size)
 
 
-def compile_ahead(log_density: LogDensity, data: Any, tuning: Tuning, *, fused: bool = False) -> None:
-    """Compile what `run_chain` will need, while another thread does something else."""
+def lowered(log_density: LogDensity, data: Any, tuning: Tuning, *, fused: bool = False) -> jax.stages.Lowered:
+    """The program that `run_chain` will need, ready to compile."""
     blanks = np.zeros((_BUFFER, len(tuning.centre))), np.zeros(_BUFFER), np.zeros(2, np.uint32)
-    _compiled(log_density, fused, jax.device_put(data), tuning, *blanks, 0, False)
+    return _compiled.lower(log_density, fused, jax.device_put(data), tuning, *blanks, 0, False)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from popest_jax.errors import ConvergenceError
 from popest_jax.inference import diagnostics
-from popest_jax.inference.chain import LogDensity, Stretch, Tuning, compile_ahead, run_chain
+from popest_jax.inference.chain import LogDensity, Stretch, Tuning, lowered, run_chain
 from popest_jax.inference.laplace import Laplace, laplace
 from popest_jax.inference.mixture import resembling
 from popest_jax.options import CHAINS, DRAWS, SEED
@@ -160,10 +160,15 @@ def sample(
     return posterior
 
 
-def prepare(log_density: LogDensity, data: Any, size: int, *, fused: bool = False) -> None:
-    """Compile for a later `sample` with `peaks`, so that this can overlap the search for them."""
+def compiler(log_density: LogDensity, data: Any, size: int, *, fused: bool = False) -> Callable[[], Any]:
+    """What compiles a later `sample` with `peaks`, for a thread to call beside the search for them.
+
+    The tracing is done here. Threads that trace at once share inner functions by chance, so their programs
+    would differ from run to run and miss the cache.
+    """
     jumps = resembling([Laplace(np.zeros(size), np.eye(size), True, 0.0, np.eye(size))])
-    compile_ahead(log_density, data, Tuning(np.zeros(size), np.eye(size), 1.0, 0.8, jumps), fused=fused)
+    tuning = Tuning(np.zeros(size), np.eye(size), 1.0, 0.8, jumps)
+    return lowered(log_density, data, tuning, fused=fused).compile
 
 
 def _stacked(stretches: list[Stretch]) -> Stretch:
