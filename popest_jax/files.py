@@ -1,12 +1,13 @@
 """Files are written whole or not at all."""
 
+import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from popest_jax.errors import InputError
+from popest_jax.errors import InputError, first_few
 
 PathLike = str | os.PathLike[str]
 
@@ -36,6 +37,21 @@ def check_folder(out: PathLike | None) -> None:
             raise InputError(
                 f"--out {out}: {nearest} is not a folder that can be written to. Choose another."
             )
+
+
+def claim_files(folder: Path, manifest: str, names: Iterable[str]) -> set[str]:
+    """The files that an earlier run's manifest lists. Any other among `names` is the user's own."""
+    try:
+        listed = json.loads((folder / manifest).read_bytes())["files"]
+        earlier = {path.name for path in folder.iterdir() if path.name in listed}
+    except (OSError, ValueError, KeyError, TypeError):
+        earlier = set()
+    if foreign := sorted(name for name in names if name not in earlier and (folder / name).exists()):
+        raise InputError(
+            f"{folder} already holds {first_few(foreign)}, which no earlier run wrote. "
+            "Move it, or choose another --out."
+        )
+    return earlier
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -73,7 +73,7 @@ def run_fit(fit: Callable[[], "Result"], *, as_json: bool) -> None:
 
 
 def run_simulation(simulate: Callable[[], "Simulation"], *, as_json: bool, out: Path | None) -> None:
-    """Call `simulate`. The data go into `out` or, without it, to standard output."""
+    """Call `simulate`. Unless it writes them into `out`, the data go to standard output."""
     from popest_jax.results.strict_json import dumps
     from popest_jax.tables.write import as_spreadsheet_text
 
@@ -81,7 +81,6 @@ def run_simulation(simulate: Callable[[], "Simulation"], *, as_json: bool, out: 
     use_compilation_cache()
     simulation = simulate()
     if out is not None:
-        simulation.write(out)
         print(dumps(simulation) if as_json else f"Wrote the data and the truth to {out}.")
     elif as_json:
         print(dumps(simulation.to_dict() | {"data": simulation.data}))

@@ -127,7 +127,7 @@ def simulate(
     out: common.SimulateOut = None,
 ) -> None:
     """Draw an outbreak, with its truth."""
-    keywords = {name: value for name, value in locals().items() if name not in ("as_json", "out")}
+    keywords = {name: value for name, value in locals().items() if name != "as_json"}
     from popest_jax import epidemic
 
     common.run_simulation(lambda: epidemic.simulate(**keywords), as_json=as_json, out=out)

@@ -136,7 +136,7 @@ def simulate(
     out: common.SimulateOut = None,
 ) -> None:
     """Simulate overlapping lists of a population whose size is known."""
-    options = {name: value for name, value in locals().items() if name not in ("as_json", "out")}
+    options = {name: value for name, value in locals().items() if name != "as_json"}
 
     from popest_jax import multilist
 

@@ -129,7 +129,7 @@ def simulate(
     seed: common.Seed = SEED,
 ) -> None:
     """Simulate a national register. --out gets the data, the spec and the truth."""
-    options = {name: value for name, value in locals().items() if name not in ("as_json", "out")}
+    options = {name: value for name, value in locals().items() if name != "as_json"}
     from popest_jax import register
 
     if out is None and format != "csv":

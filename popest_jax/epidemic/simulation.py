@@ -16,6 +16,7 @@ from popest_jax.epidemic.reading import MOST_POPULATION
 from popest_jax.epidemic.series import MOST_INTERVALS
 from popest_jax.epidemic.solver import solve
 from popest_jax.errors import InputError
+from popest_jax.files import PathLike
 from popest_jax.results import Simulation
 from popest_jax.runtime import in_float64
 
@@ -47,6 +48,7 @@ def simulate(
     reporting: float = 1.0,
     cv: float = 0.0,
     seed: int = options.SEED,
+    out: PathLike | None = None,
 ) -> Simulation:
     """Draw one outbreak. It may die out early, as real ones do.
 
@@ -102,7 +104,7 @@ def simulate(
     truth = {"R0": float(dynamics.reproduction(start, params)), **params, "N": population}
     return Simulation(
         "epidemic", data, truth | {"reporting": reporting, "cv": cv, "infections": int(counts.sum())}
-    )
+    ).write(out)
 
 
 def _positive(value: object, option: str) -> float:

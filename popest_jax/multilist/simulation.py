@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from popest_jax.errors import InputError
+from popest_jax.files import PathLike
 from popest_jax.multilist.data import MAX_PEOPLE
 from popest_jax.multilist.lattice import members
 from popest_jax.multilist.models import Model
@@ -37,6 +38,7 @@ def simulate(
     window: Any = None,
     class_factors: Any = None,
     seed: int = SEED,
+    out: PathLike | None = None,
 ) -> Simulation:
     """Draw the lists of `population` people, and count those who are on at least one.
 
@@ -78,7 +80,7 @@ def simulate(
     data = pd.DataFrame(members(problem.patterns[seen], len(lists)).astype(int), columns=list(lists))
     data["count"] = counts[seen]
     truth = {"N": population, "rates": named, "terms": {str(term): value for term, value in effects.items()}}
-    return Simulation("multilist", data, truth | {"absorbing": list(specification.absorbing)})
+    return Simulation("multilist", data, truth | {"absorbing": list(specification.absorbing)}).write(out)
 
 
 def _numbered(values: Any, option: str) -> list[tuple[Any, tuple[float, ...]]]:

@@ -1,8 +1,8 @@
 """Simulate a national register in batches. It shares no code with the likelihood: each checks the other."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ from popest_jax.register.scenario import Scenario
 from popest_jax.register.spec import MAX_CLASSES, MAX_REGISTERS, Spec
 from popest_jax.register.transitions import ABROAD, DEAD, PRESENT
 from popest_jax.results import Simulation
-from popest_jax.results.strict_json import dumps
 from popest_jax.tables import table_writer
 
 MAX_PEOPLE = 100_000_000
@@ -81,13 +80,16 @@ class RegisterSimulation(Simulation):
                 advance(len(ids))
         vars(self)["_counts"] = counts
 
-    def write(self, folder: PathLike) -> None:
-        """Write `data.csv` (or `data.parquet`), `spec.toml` and `truth.json` into a folder."""
-        with table_writer(Path(folder) / f"data.{self._format}") as append:
+    def _writers(self) -> dict[str, Callable[[Path], None]]:
+        return {
+            f"data.{self._format}": self._write_data,
+            "spec.toml": partial(write_text, text=self.spec.to_toml()),
+        }
+
+    def _write_data(self, path: Path) -> None:
+        with table_writer(path) as append:
             for batch in self._batches():
                 append(batch)
-        write_text(Path(folder) / "spec.toml", self.spec.to_toml())
-        write_text(Path(folder) / "truth.json", dumps(self))
 
 
 def simulate(
@@ -102,6 +104,7 @@ def simulate(
     stock_year: int | None = None,
     format: str = "csv",
     seed: int = SEED,
+    out: PathLike | None = None,
 ) -> RegisterSimulation:
     """Simulate people who arrive evenly over the years, with an overcoverage that rises to about 10%.
 
@@ -109,7 +112,8 @@ def simulate(
         covariates: sex, seven regions, age and length of stay; otherwise only sex.
         struck_off: the office removes some absent people late.
         stock_year: the file starts in this year (counted from 1), with the stock of people listed then.
-        format: "csv" or "parquet", for `write`.
+        format: "csv" or "parquet", for `out` and `write`.
+        out: a folder for the data, `spec.toml` and `truth.json`.
     """
     years = check_count("--years", years, 2, MAX_OCCASIONS)
     if stock_year is not None:
@@ -125,7 +129,7 @@ def simulate(
         check_count("--people", people, 1, MAX_PEOPLE),
         check_choice("--format", format, ("csv", "parquet")),
     )
-    return RegisterSimulation(scenario, people, check_seed(seed), format)
+    return RegisterSimulation(scenario, people, check_seed(seed), format).write(out)
 
 
 def _pattern_distributions(scenario: Scenario) -> Float[np.ndarray, "class sex age stay pattern"]:

@@ -1,13 +1,11 @@
 """A result as a folder of files."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from popest_jax.errors import InputError, first_few
-from popest_jax.files import PathLike, write_text
+from popest_jax.files import PathLike, claim_files, write_text
 from popest_jax.results.report import render_page
 from popest_jax.results.strict_json import dumps, flat
 from popest_jax.tables import write_table
@@ -21,12 +19,7 @@ def write_folder(result: "Result", folder: PathLike) -> None:
     folder = Path(folder).expanduser()
     tables = {f"{name}.csv": frame for name, frame in _tables(result).items()}
     names = [*tables, "report.html", "result.json"]
-    earlier = _earlier_files(folder)
-    if foreign := [name for name in names if name not in earlier and (folder / name).exists()]:
-        raise InputError(
-            f"{folder} already holds {first_few(foreign)}, which no earlier result wrote. "
-            "Move it, or choose another --out."
-        )
+    earlier = claim_files(folder, "result.json", names)
     page = render_page(result)
     content = result.to_dict()
     # This goes first and claims every name, so that a run cut short here can be repeated.
@@ -50,11 +43,3 @@ def _tables(result: "Result") -> dict[str, pd.DataFrame]:
     for name, frames in stacks.items():
         tables[f"{name}_by_group"] = pd.concat(frames, names=["group"]).reset_index(0, allow_duplicates=True)
     return tables
-
-
-def _earlier_files(folder: Path) -> set[str]:
-    try:
-        listed = json.loads((folder / "result.json").read_bytes())["files"]
-        return {path.name for path in folder.iterdir() if path.name in listed}
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()

@@ -1,13 +1,14 @@
 """The result of any simulator."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
-from popest_jax.files import PathLike, write_text
+from popest_jax.files import PathLike, claim_files, write_text
 from popest_jax.results.strict_json import dumps, to_json_types
 from popest_jax.tables import write_table
 
@@ -25,7 +26,16 @@ class Simulation:
     def to_dict(self) -> dict[str, Any]:
         return to_json_types({"format": FORMAT, "family": self.family, "truth": self.truth})
 
-    def write(self, folder: PathLike) -> None:
-        """Write `data.csv` and `truth.json` into a folder."""
-        write_table(self.data, Path(folder) / "data.csv")
-        write_text(Path(folder) / "truth.json", dumps(self))
+    def write(self, folder: PathLike | None) -> Self:
+        """Write the data and `truth.json` into a folder, if one is given."""
+        if folder is not None:
+            folder, writers = Path(folder).expanduser(), self._writers()
+            names = {*writers, "truth.json"}
+            earlier = claim_files(folder, "truth.json", names)
+            for name, write in writers.items():
+                write(folder / name)
+            write_text(folder / "truth.json", dumps(self.to_dict() | {"files": sorted(names | earlier)}))
+        return self
+
+    def _writers(self) -> dict[str, Callable[[Path], None]]:
+        return {"data.csv": partial(write_table, self.data)}
