@@ -1,12 +1,12 @@
-"""How JAX is run: precision, threads and the memory that a batch may take."""
+"""How JAX is run: precision, device, threads and the memory that a batch may take."""
 
 import functools
 import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from typing import ParamSpec, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 from threadpoolctl import ThreadpoolController
@@ -61,28 +61,61 @@ def core_count() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
+class Setting(NamedTuple):
+    """The precision and the chosen device, which a new thread or process does not inherit."""
+
+    float64: bool
+    platform: str | None
+    device_id: int | None
+
+    @classmethod
+    def current(cls) -> "Setting":
+        chosen = jax.config.values["jax_default_device"]
+        return cls(has_float64(), getattr(chosen, "platform", chosen), getattr(chosen, "id", None))
+
+    def devices(self) -> list[Any]:
+        return [one for one in jax.local_devices(backend=self.platform) if self.device_id in (None, one.id)]
+
+    def call(self, function: Callable[[Item], Output], item: Item, turn: int = 0) -> Output:
+        """`function(item)` under this setting. Several devices take turns."""
+        devices = self.devices()
+        # Naming the only device would compile again what the calling thread has compiled without a name.
+        device = devices[turn % len(devices)] if len(devices) > 1 or self.device_id is not None else None
+        with jax.enable_x64(self.float64), jax.default_device(device or self.platform):
+            return function(item)
+
+
+def platform() -> str:
+    """Where work runs now: "cpu", "gpu" or "tpu"."""
+    return Setting.current().devices()[0].platform
+
+
+@contextmanager
+def preferring_cpu() -> Iterator[None]:
+    """Keep a long chain of tiny steps off an accelerator, where each would wait for its launch.
+
+    A device that the caller chose, by `jax.default_device` or `JAX_PLATFORMS`, is still used.
+    """
+    is_chosen = Setting.current().platform or "cpu" not in (jax.config.values["jax_platforms"] or "cpu")
+    with nullcontext() if is_chosen or platform() == "cpu" else jax.default_device("cpu"):
+        yield
+
+
 def thread_map(function: Callable[[Item], Output], items: Iterable[Item]) -> Iterator[Output]:
     """Yield `function(item)` in order, computed on all cores: a `vmap` of a loop uses only one.
 
     `function` should wait for its own result, for instance by returning NumPy.
     """
-    precision = has_float64()
-
-    def call(item: Item) -> Output:
-        # A new thread starts from the global precision, not its parent's.
-        with jax.enable_x64(precision):
-            return function(item)
-
     pool = ThreadPoolExecutor(core_count())
     try:
-        yield from pool.map(call, items)
+        yield from pool.map(functools.partial(Setting.current().call, function), items)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def batch_size(bytes_per_item: float, most: int) -> int:
-    """How many items to put under one `vmap`, given the memory of the default device."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    """How many items to put under one `vmap`, given the memory of the device."""
+    limit = (Setting.current().devices()[0].memory_stats() or {}).get("bytes_limit")
     budget = limit // 4 if limit else _CPU_BATCH_BYTES
     return int(max(1, min(most, budget // max(bytes_per_item, 1))))
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from popest_jax.runtime import platform
+
 Output = TypeVar("Output")
 
 _NEXT_TO_NOTHING = -1.234567e-307
@@ -19,7 +21,7 @@ def one_kernel(function: Callable[..., Output], wanted: bool = True) -> Callable
 
     The function must not scatter, sort, factorise a matrix or call back to Python.
     """
-    if not wanted or jax.default_backend() != "cpu":
+    if not wanted or platform() != "cpu":
         return function
 
     def tagged(*arguments: Any) -> Output:

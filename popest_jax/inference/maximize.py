@@ -15,6 +15,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from popest_jax.inference.directions import FISHER_SCORING, Direction, Mask, Matrix, Vector
+from popest_jax.runtime import platform
 
 Scalar = Float[Array, ""]
 
@@ -93,7 +94,7 @@ def _direct(
         return direction.update(gradient, memory, params, information=information, free=free)
 
     # A batched LAPACK call waits on XLA's own CPU threads, so programs run side by side could deadlock.
-    in_turn = jax.default_backend() == "cpu" and information is not None
+    in_turn = platform() == "cpu" and information is not None
     solve = jax.custom_batching.sequential_vmap(update) if in_turn else update
     return solve(gradient, memory, params, information, free)
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from popest_jax.inference.directions import Vector
 from popest_jax.inference.workers import Workers
-from popest_jax.runtime import batch_size, has_float64
+from popest_jax.runtime import batch_size, has_float64, platform
 
 # (params, data, weights) -> the sum over units of weight times log-likelihood. It must be hashable and,
 # to reach another process, defined at the top of a module.
@@ -47,7 +47,7 @@ def side_by_side(data: Any, most: int) -> int | None:
 
     An accelerator needs many to be kept busy. A CPU core is fastest with one, whose tables stay in its cache.
     """
-    if jax.default_backend() == "cpu":
+    if platform() == "cpu":
         return None
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(data))
     return batch_size(_WORKSPACE * size, most)

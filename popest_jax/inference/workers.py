@@ -6,7 +6,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from popest_jax.errors import InputError
 from popest_jax.progress import announce
-from popest_jax.runtime import core_count, has_float64, single_blas_thread
+from popest_jax.runtime import Setting, core_count, single_blas_thread
 
 Output = TypeVar("Output")
 
@@ -27,18 +27,12 @@ def _fetched(result: Output) -> Output:
     return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, result)
 
 
-def _run(function: Callable[[Any], Output], float64: bool, turn: int, item: Any) -> Output:
-    devices = jax.local_devices()
-    on_device = jax.default_device(devices[turn % len(devices)]) if len(devices) > 1 else nullcontext()
-    # Another thread or process starts from its own precision, not the caller's.
-    with jax.enable_x64(float64), on_device:
-        return _fetched(function(item))
+def _run(setting: Setting, function: Callable[[Any], Output], turn: int, item: Any) -> Output:
+    return _fetched(setting.call(function, item, turn))
 
 
-def _place(float64: bool, turn: int, item: Callable[[], Any]) -> Any:
-    devices = jax.local_devices()
-    with jax.enable_x64(float64):
-        return jax.device_put(item(), devices[turn % len(devices)] if len(devices) > 1 else None)
+def _place(setting: Setting, turn: int, item: Callable[[], Any]) -> Any:
+    return setting.call(jax.device_put, item(), turn)
 
 
 def _same(item: Output) -> Output:
@@ -62,18 +56,14 @@ class Workers:
         """Put arrays on the workers' devices once, for use in many calls of `map`."""
         if self.keep is None:
             return list(items)
-        tasks = (
-            partial(_place, has_float64(), turn, partial(_same, item)) for turn, item in enumerate(items)
-        )
-        return [self.keep(task) for task in tasks]
+        place = partial(_place, Setting.current())
+        # Dask would walk through a bare pytree, and rebuild its containers.
+        return [self.keep(partial(place, turn, partial(_same, item))) for turn, item in enumerate(items)]
 
     def map(self, function: Callable[[Any], Output], items: Iterable[Any]) -> Iterator[Output]:
         """Yield `function(item)` as NumPy, taking items only as there is room for them."""
-        precision = has_float64()
-        started = (
-            self.executor.submit(partial(_run, function, precision, turn), item)
-            for turn, item in enumerate(items)
-        )
+        run = partial(_run, Setting.current(), function)
+        started = (self.executor.submit(partial(run, turn), item) for turn, item in enumerate(items))
         pending: deque[Future[Output]] = deque()
         try:
             pending.extend(itertools.islice(started, self.window))
