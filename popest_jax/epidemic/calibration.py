@@ -6,6 +6,7 @@ from the linear noise approximation, and the sandwich formula does the rest.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ Weights = Float[np.ndarray, "interval coordinate"]
 
 _NO_CASES = 1e-12
 _MOST_LIFT = 4.0
+_DEVIATIONS = 3.0  # Chance is taken never to reach further than this many standard deviations.
 
 
 class Local(NamedTuple):
@@ -100,6 +102,9 @@ def _score_moments(
         target, {name: values[:1] for name, values in found.items()}, bins.weekdays, len(reported)
     )
     means, gradients = reported * found["expected"][0], reported[:, None] * gradients
+    if target.data.population is None:
+        share = _largest_share(target, draw)
+        draw |= {"N": draw["N"] / share, "reporting": draw["reporting"] * share}
     cv, reporting = draw["cv"][0], draw["reporting"][0]
     if target.is_chain:
         weights, overdispersion = _chain_weights(means, gradients, float(draw["N"][0]), cv)
@@ -115,6 +120,40 @@ def _score_moments(
             "--fix, or give --no-calibration for the plain intervals."
         )
     return weights.T @ gradients, variance
+
+
+def _largest_share(target: Target, draw: dict[str, np.ndarray]) -> float:
+    """The most of the cases that can have been reported, for when no population says.
+
+    The more go unreported, the larger and steadier the epidemic behind the counts. The counts cannot tell
+    how many do, so the largest share is taken, which gives the widest intervals. That is 1, unless they show
+    reporting noise: a share that varies must leave room below 1 to do so.
+    """
+    cv, counts = draw["cv"][0], np.asarray(target.counted.counts)
+    if not cv:
+        return 1.0
+    # The estimate of `cv` also takes up the prior and the epidemic's own noise. So it counts only as far as
+    # the counts stray from one-step predictions that allow for a fully reported epidemic.
+    found = _followed(target, draw | {"cv": np.zeros(1)}, ["mean", "variance"], filtered=True)
+    reports = np.asarray(target.counted.grid.reported) * draw["N"][0] * draw["pattern"][0]
+    misses, variances = counts - reports * found["mean"], reports**2 * found["variance"]
+    excess = np.nan_to_num(np.sum(misses**2 - variances) / np.sqrt(2 * np.sum(variances**2) + _NO_CASES))
+    shown = cv * np.sqrt(1 - (_DEVIATIONS / max(excess, _DEVIATIONS)) ** 2)
+    return float(1 / (1 + _DEVIATIONS * shown))
+
+
+def _followed(
+    target: Target, draw: dict[str, np.ndarray], keep: Sequence[str], *, filtered: bool = False
+) -> dict[str, np.ndarray]:
+    """One epidemic over the series' intervals, `filtered` by its counts or not."""
+    bins, size = target.counted, len(target.counted.counts)
+    padded = partial(np.pad, pad_width=(0, track_size(target) - size))
+    observed = padded(np.asarray(bins.grid.reported) * filtered)
+    edges = padded(bins.grid.edges, mode="edge")
+    track: Any = (edges, bins.grid.changes, padded(bins.counts), observed, 0 * observed)
+    draw = draw | {"pattern": padded(draw["pattern"][0], mode="edge")[None], "shock": 0 * observed[None]}
+    found = follow(Track(target.model.dynamics, *track), draw, keep)
+    return {name: values[0, :size] for name, values in found.items()}
 
 
 def _chain_weights(
@@ -136,12 +175,8 @@ def _chain_weights(
 
 def _epidemic_variance(target: Target, draw: dict[str, np.ndarray], weights: Weights) -> np.ndarray:
     """The variance of a weighted sum of the intervals' masses, summed backwards over the shocks in each."""
-    grid, nothing = target.counted.grid, np.zeros(track_size(target))
-    padding = (0, len(nothing) - len(weights))
-    track: Any = (np.pad(grid.edges, padding, "edge"), grid.changes, nothing, nothing, nothing)
-    draw = draw | {"pattern": 1 + nothing[None], "shock": nothing[None]}
-    found = follow(Track(target.model.dynamics, *track), draw, ["transition", "noise"])
-    transitions, noises = found["transition"][0], found["noise"][0, : len(weights)]
+    found = _followed(target, draw, ["transition", "noise"])
+    transitions, noises = found["transition"], found["noise"]
     effects = np.zeros((len(weights) + 1, transitions.shape[1], weights.shape[1]))
     for index in reversed(range(len(weights))):
         effects[index, -1] += weights[index]
