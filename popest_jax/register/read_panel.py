@@ -13,7 +13,7 @@ from popest_jax.register.panel import Panel, among, is_listed, running_registers
 from popest_jax.register.rows import ENTRY, RowMask, Rows, read_rows
 from popest_jax.register.rules import Listing, disagreeing_repeats, follow_listing, offenders
 from popest_jax.register.spec import EVENTS, Spec
-from popest_jax.register.steps import carried
+from popest_jax.register.steps import carried, distinct
 from popest_jax.tables import Table, name_key
 
 MAX_STOPPED_REGISTERS = 12
@@ -187,9 +187,11 @@ def _refuse_silent_years(table: Table, panel: Panel) -> None:
     spec, times = panel.spec, panel.times
     scored = among(panel.kind, kinds.LISTED, kinds.STOCK, kinds.RETURNED)
     time, pattern = panel.time[scored], panel.pattern[scored]
-    rows = np.bincount(time, minlength=len(times))
+    record, examples = distinct(len(time), time, pattern)
+    time, pattern, count = time[examples], pattern[examples], np.bincount(record)
+    rows = np.bincount(time, count, len(times))
     for bit, name in enumerate(spec.registers):
-        seen = np.bincount(time[pattern >> bit & 1 == 1], minlength=len(times))
+        seen = np.bincount(time, count * (pattern >> bit & 1), len(times))
         if name in spec.register_years or not seen.any():
             continue
         expected = rows * seen.sum() / rows[seen > 0].sum()

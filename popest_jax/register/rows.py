@@ -1,12 +1,12 @@
 """Read a table of person-years into arrays, in order of person and year."""
 
 import dataclasses
+from functools import partial
 from typing import Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from jaxtyping import Bool, Int
 
 from popest_jax.errors import InputError
@@ -14,6 +14,7 @@ from popest_jax.register.covariates import Covariate, from_numbers, read_covaria
 from popest_jax.register.formulas import Factor
 from popest_jax.register.panel import RowInts, running_registers
 from popest_jax.register.spec import EVENTS, Spec
+from popest_jax.runtime import thread_map
 from popest_jax.tables import Table
 
 MAX_OCCASIONS = 1000
@@ -76,8 +77,8 @@ def read_rows(
         for bit, name in enumerate(EVENTS)
         if name in spec.events
     ]
-    for target, bit, blank_bit, name in columns:
-        flags, unclear = read_flags(table, name)
+    read = thread_map(partial(read_flags, table), [name for *_, name in columns])
+    for (target, bit, blank_bit, _), (flags, unclear) in zip(columns, read, strict=True):
         target |= flags.astype(target.dtype) << bit
         if unclear.any():
             blank |= unclear.astype(blank.dtype) << blank_bit
@@ -102,16 +103,15 @@ def read_rows(
 
 def _read_ids(table: Table, name: str) -> tuple[Int[np.ndarray, " row"], pd.Index]:
     """People are numbered in the order of their ids, so that the order of the rows changes nothing."""
-    text = table.text(name)
-    if "" in text.categories:
-        raise table.fault(name, np.asarray(text == ""), "is empty", "Give every row a person's id.")
-    keys = pd.DataFrame({"length": text.categories.str.len(), "id": text.categories})
-    order = pc.sort_indices(  # pyright: ignore[reportAttributeAccessIssue]
-        pa.table(keys), [("length", "ascending"), ("id", "ascending")]
-    ).to_numpy()
+    codes, ids = table.spelt(name)
+    if (empty := ids == "").any():
+        raise table.fault(name, empty[codes], "is empty", "Give every row a person's id.")
+    keys = pa.table(pd.DataFrame({"length": ids.str.len(), "id": ids}))
+    order = keys.append_column("place", pa.array(np.arange(len(ids))))
+    order = order.sort_by([("length", "ascending"), ("id", "ascending")])["place"].to_numpy()
     rank = np.empty(len(order), np.int32)
     rank[order] = np.arange(len(order))
-    return rank[text.codes], text.categories[order]
+    return rank[codes], ids[order]
 
 
 def _read_times(table: Table, name: str) -> tuple[Int[np.ndarray, " row"], range]:

@@ -4,11 +4,12 @@ import dataclasses
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Shaped
+import pyarrow as pa
+from jaxtyping import Bool, Float, Int, Shaped
 
 from popest_jax.errors import InputError, first_few, unknown
 from popest_jax.tables.dates import DATE_ORDERS, parse_dates
@@ -23,19 +24,34 @@ def name_key(name: object) -> str:
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
-def as_text(values: pd.Series) -> pd.Categorical:
-    """Any column as trimmed text, in categories, with "" where a cell is empty."""
+class Spelt(NamedTuple):
+    """A column as codes into its distinct spellings."""
+
+    codes: Int[np.ndarray, " row"]
+    spellings: pd.Index
+
+
+def _spell(values: pd.Series) -> Spelt:
     if values.dtype == "category":
         codes, distinct = values.cat.codes.to_numpy(), values.cat.categories
     else:
         codes, distinct = pd.factorize(values)
-    if distinct.dtype.kind == "f":
+    if distinct.dtype.kind in "iu":
+        spellings = pd.Index(pa.array(distinct).cast(pa.large_string()), dtype="str")
+    elif distinct.dtype.kind == "f":
         spellings = distinct.astype("str").str.removesuffix(".0")
     else:
-        spellings = distinct.astype("str").str.strip().str.normalize("NFC")
+        spellings = distinct.astype("str").str.strip()
+        if not spellings.str.isascii().all():
+            spellings = spellings.str.normalize("NFC")
     # The code of a missing value is -1, which picks the "" added last.
-    recode, categories = pd.factorize(spellings.append(pd.Index([""], dtype="str")))
-    return pd.Categorical.from_codes(recode.astype(np.min_scalar_type(-len(recode)))[codes], categories)
+    recode, spellings = pd.factorize(spellings.append(pd.Index([""], dtype="str")))
+    return Spelt(recode.astype(np.min_scalar_type(-len(recode)))[codes], spellings)
+
+
+def as_text(values: pd.Series) -> pd.Categorical:
+    """Any column as trimmed text, in categories, with "" where a cell is empty."""
+    return pd.Categorical.from_codes(*_spell(values))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -104,20 +120,27 @@ class Table:
         where = f"row{'s' * (len(cells) > 1)} {first_few(shown, int(np.count_nonzero(rows)))}"
         return InputError(f"{self.name}: column {self.column(name)!r} {problem} in {where}. {remedy}")
 
-    def text(self, name: str) -> pd.Categorical:
+    def spelt(self, name: str) -> Spelt:
         """Cells as written: `012` keeps its zero, `NA` is a name, and an empty cell is ""."""
-        text = as_text(self._values(name))
-        used = np.bincount(text.codes, minlength=len(text.categories)) > 0
-        recode = (np.cumsum(used) - 1).astype(text.codes.dtype)
-        return pd.Categorical.from_codes(recode[text.codes], text.categories[used])
+        values = self._values(name)
+        is_text = values.dtype == "category"  # Reading has trimmed these already.
+        codes, spellings = (values.cat.codes.to_numpy(), values.cat.categories) if is_text else _spell(values)
+        used = np.zeros(len(spellings), bool)
+        used[codes] = True
+        count = np.count_nonzero(used)
+        if not used[:count].all():
+            codes = (np.cumsum(used) - 1).astype(codes.dtype)[codes]
+        return Spelt(codes, spellings[used])
+
+    def text(self, name: str) -> pd.Categorical:
+        return pd.Categorical.from_codes(*self.spelt(name))
 
     def missing(self, name: str) -> Bool[np.ndarray, " row"]:
         """Where a number or a date is absent: an empty cell, `NA` and the like."""
         values = self._values(name)
         if values.dtype != "category":
             return values.isna().to_numpy()
-        text = self.text(name)
-        return _is_missing(text.categories)[text.codes]
+        return _is_missing(values.cat.categories)[values.cat.codes]
 
     def kind(self, name: str) -> Literal["indicator", "number", "date", "text"]:
         """What all the column's values look like. Only 0/1, yes/no and the like make an indicator."""
@@ -126,7 +149,7 @@ class Table:
             return "date"
         if values.dtype != "category":
             return "indicator" if ((values == 0) | (values == 1) | values.isna()).all() else "number"
-        spellings = self.text(name).categories
+        spellings = self.spelt(name).spellings
         spellings = spellings[~_is_missing(spellings)]
         if _indicator_words(spellings).isin(_YES + _NO).all():
             return "indicator"
@@ -137,13 +160,18 @@ class Table:
 
     def indicators(self, name: str) -> Bool[np.ndarray, " row"]:
         """1/0, yes/no, TRUE/FALSE or x/empty. An empty cell means no only where no cell says no."""
-        text = self.text(name)
-        words = _indicator_words(text.categories)
-        yes, no = words.isin(_YES), words.isin(_NO)
-        valid = yes | no | ((words == "") & ~no.any())
+        values = self._values(name)
+        if values.dtype.kind in "biuf":
+            codes, empty = slice(None), values.isna().to_numpy()
+            yes, no = ((values == flag).to_numpy(bool, na_value=False) for flag in (1, 0))
+        else:
+            codes, spellings = self.spelt(name)
+            words = _indicator_words(spellings)
+            yes, no, empty = words.isin(_YES), words.isin(_NO), words == ""
+        valid = yes | no | (empty & ~no.any())
         if not valid.all():
-            raise self.fault(name, ~valid[text.codes], "is neither yes nor no", "Write 1 or 0.")
-        return yes[text.codes]
+            raise self.fault(name, ~valid[codes], "is neither yes nor no", "Write 1 or 0.")
+        return yes[codes].copy()
 
     def numbers(self, name: str) -> Float[np.ndarray, " row"]:
         """Finite numbers, with NaN where one is missing."""
@@ -152,7 +180,7 @@ class Table:
     def counts(self, name: str, *, negative: bool = False) -> Float[np.ndarray, " row"]:
         """Whole numbers, with NaN where one is missing."""
         values = self._numbers(name, whole=True)
-        if (fractional := values % 1 > 0).any():
+        if (fractional := values > np.floor(values)).any():
             remedy = (
                 "Counts must be whole. If the mark separates thousands, name the other one with --decimal."
             )
@@ -168,10 +196,10 @@ class Table:
         values = self._values(name)
         if values.dtype.kind == "M":
             return values.dt.tz_localize(None).to_numpy().astype("datetime64[s]")
-        text = self.text(name)
+        text = self.spelt(name)
         orders = [self.date_order] if self.date_order else DATE_ORDERS
         readings = self._readings(
-            name, text, {key: parse_dates(text.categories, key) for key in orders}, "date"
+            name, text, {key: parse_dates(text.spellings, key) for key in orders}, "date"
         )
         if len(readings) > 1:
             first, second = list(readings.values())[:2]
@@ -190,14 +218,14 @@ class Table:
             if np.isinf(numbers).any():
                 raise self.fault(name, np.isinf(numbers), "is infinite", "Correct the value.")
             return numbers
-        text = self.text(name)
-        parsed = {mark: parse_numbers(text.categories, mark) for mark in self.decimal or ".,"}
+        text = self.spelt(name)
+        parsed = {mark: parse_numbers(text.spellings, mark) for mark in self.decimal or ".,"}
         readings = self._readings(name, text, parsed, "number")
         if len(readings) == 1:
             return next(iter(readings.values()))[text.codes]
         differs = np.abs(readings["."] - readings[","]) > 0
         mark = self.usual_decimal or self._decimal_in_other_columns(name)
-        if mark is None and whole and not (differs | _is_missing(text.categories)).all():
+        if mark is None and whole and not (differs | _is_missing(text.spellings)).all():
             # Beside counts such as 54, the mark in 1.234 can only be there to separate thousands.
             fits = [key for key, reading in readings.items() if not (reading % 1 > 0).any()]
             mark = fits[0] if len(fits) == 1 else None
@@ -209,17 +237,17 @@ class Table:
     def _decimal_in_other_columns(self, name: str) -> str | None:
         marks = set()
         for column in set(self.columns) - {self.column(name)}:
-            spellings = self.text(column).categories
+            spellings = self.spelt(column).spellings
             spellings = spellings[~_is_missing(spellings)]
             fits = [mark for mark in ".," if np.isfinite(parse_numbers(spellings, mark)).all()]
             marks.update(fits if len(fits) == 1 else [])
         return marks.pop() if len(marks) == 1 else None
 
     def _readings(
-        self, name: str, text: pd.Categorical, parsed: dict[str, Any], kind: str
+        self, name: str, text: Spelt, parsed: dict[str, Any], kind: str
     ) -> dict[str, Shaped[np.ndarray, " spelling"]]:
         """The distinct readings that fit every cell. Fails on the cells that the best one cannot read."""
-        present = ~_is_missing(text.categories)
+        present = ~_is_missing(text.spellings)
         failed = {key: pd.isna(values) & present for key, values in parsed.items()}
         readings: dict[str, np.ndarray] = {}
         for key, values in parsed.items():
