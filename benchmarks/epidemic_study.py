@@ -65,6 +65,10 @@ DESIGNS = {
 }
 FURTHER_DESIGNS = {
     "nothing_known": (_design(10_000, 20, 0.4, 0.2, 60), {}),
+    "population_only": (_design(10_000, 20, 0.4, 0.2, 60), {"population": 10_000}),
+    "noisy_population": (_NOISY, {"population": 10_000}),
+    "noisy_complete": (_NOISY | {"reporting": 1}, {"fix": {"gamma": 0.2}}),
+    "thinned": (_NOISY | {"cv": 0}, {"fix": {"gamma": 0.2}}),
     "seir": (
         _design(10_000, 20, 0.6, 0.25, 100, model="seir", sigma=0.4),
         {"model": "seir", "population": 10_000, "reporting": 1, "fix": {"sigma": 0.4}},

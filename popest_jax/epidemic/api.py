@@ -15,10 +15,11 @@ from popest_jax.epidemic.single import fit_series
 from popest_jax.errors import InputError
 from popest_jax.files import PathLike, check_folder
 from popest_jax.results import Result, provenance
-from popest_jax.runtime import in_float64
+from popest_jax.runtime import in_float64, preferring_cpu
 from popest_jax.tables import Data, read_table
 
 
+@preferring_cpu()
 @in_float64
 def fit(
     data: Data,

@@ -70,11 +70,13 @@ def _sample_size(target: Target, settings: Settings) -> int:
 
 def _located(target: Target, series: Series, calibration: bool) -> tuple[Target, list[Laplace], Found]:
     """The target as it will be sampled, its peaks, and the details at the mode."""
-    peaks = find_peaks(target, series)
-    peak = inspect(target, peaks[0].mode[None])
+    # The spike at complete reporting is the prior's peak, and says nothing of the likelihood's shape.
+    smooth = dataclasses.replace(target, complete=np.float64(0))
+    peaks = find_peaks(smooth, series)
+    peak = inspect(smooth, peaks[0].mode[None])
     if calibration:
-        target, peaks = calibrated(target, peaks)
-    return target, peaks, peak
+        smooth, peaks = calibrated(smooth, peaks)
+    return dataclasses.replace(smooth, complete=target.complete), peaks, peak
 
 
 def _sampled(target: Target, series: Series, settings: Settings) -> Estimation:

@@ -18,7 +18,7 @@ from popest_jax.epidemic.solver import solve
 from popest_jax.errors import InputError
 from popest_jax.files import PathLike
 from popest_jax.results import Simulation
-from popest_jax.runtime import in_float64
+from popest_jax.runtime import in_float64, preferring_cpu
 
 MOST_PEOPLE = 10_000_000
 
@@ -28,6 +28,7 @@ _FINE_INTERVALS = 4096
 _solve = jax.jit(solve, static_argnums=0)
 
 
+@preferring_cpu()
 @in_float64
 def simulate(
     model: str | Dynamics = "sir",

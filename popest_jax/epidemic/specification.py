@@ -18,6 +18,9 @@ from popest_jax.inference.sandwich import unadjusted
 
 _PERIODS = {"gamma": "infectious_period", "sigma": "latent_period"}
 _SHARES = ("rho", "reporting")
+# With no weight on 1 itself, complete reporting would lie at the very edge of the posterior, and with it
+# the true R0, outside every interval.
+_COMPLETE = 1 / 3
 
 
 def build_target(series: Series, dynamics: Dynamics, settings: Settings) -> tuple[Target, dict[str, str]]:
@@ -67,10 +70,12 @@ def build_target(series: Series, dynamics: Dynamics, settings: Settings) -> tupl
     )
     sampled = settings.method == "nuts"
     adjustment = unadjusted(len(coordinates.curve_names)) if settings.calibration and sampled else None
-    numbers = np.float64(sampled), None if degree is None else np.float64(degree)
-    return Target(
-        Model(dynamics, noise), coordinates, data, bins, adjustment, *numbers
-    ), texts if sampled else {}
+    complete = _COMPLETE if sampled and "reporting" in texts and "reporting" not in settings.priors else 0.0
+    if complete:
+        texts["reporting"] = f"1 with probability {complete:.2g}, and otherwise {texts['reporting']}"
+    numbers = np.float64(sampled), np.float64(complete), None if degree is None else np.float64(degree)
+    target = Target(Model(dynamics, noise), coordinates, data, bins, adjustment, *numbers)
+    return target, texts if sampled else {}
 
 
 def _noise(series: Series, settings: Settings) -> str:

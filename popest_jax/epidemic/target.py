@@ -17,6 +17,8 @@ from popest_jax.inference.sandwich import Blend
 
 Position = Float[Array, " coordinate"]
 
+_SPIKE = 8.0
+
 
 class Target(eqx.Module):
     """One model on one series.
@@ -25,6 +27,7 @@ class Target(eqx.Module):
         bins: for exact times, the same cases as counts, on which the curve is shown and checked.
         adjustment: the calibration, in the unbounded coordinates of the curve.
         prior_weight: 1 for the posterior, 0 for the likelihood alone.
+        complete: the prior probability that every case is reported, where the share is estimated.
         degree: of the network, where it is known.
     """
 
@@ -34,6 +37,7 @@ class Target(eqx.Module):
     bins: Observations | None
     adjustment: Blend | None
     prior_weight: Any
+    complete: Any
     degree: Any = None
 
     @property
@@ -134,7 +138,13 @@ def _evaluate(position: Position, target: Target) -> _Point:
         logs["total"], params[scale] = logs["total"] + logs[scale] - log_scale, jnp.exp(logs[scale])
         log_prior += slope
     for name, prior in coordinates.priors.items():
-        log_prior += prior.log_density(logs[scale if name == "total" else name])
+        density = prior.log_density(logs[scale if name == "total" else name])
+        if name == "total" and scale == "reporting":
+            # Complete reporting is a spike so narrow that the counts cannot tell any of it from 1.
+            rate = _SPIKE * coordinates.total_sharpness
+            spike = jnp.log(target.complete * rate) + rate * logs[scale]
+            density = jnp.logaddexp(jnp.log1p(-target.complete) + density, spike)
+        log_prior += density
     if coordinates.weekday:
         log_prior += jnp.sum(jax.scipy.stats.norm.logpdf(position[-6:], scale=WEEKDAY_SPREAD))
     tilt = 0.0

@@ -13,7 +13,7 @@ Points = Float[np.ndarray, "point parameter"]
 
 MOST_PEAKS = 4
 
-_FITTED = 4
+_FITTED = 8
 _DEGREES = 8.0
 _PEAK_SHARE = 0.15
 _MOST_POINTS = 3000

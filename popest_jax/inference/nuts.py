@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,8 +22,24 @@ from popest_jax.runtime import thread_map
 Positions = Float[np.ndarray, "chain draw parameter"]
 Quantities = Callable[[Positions], Mapping[str, diagnostics.Chains]]
 
-# Each attempt: the warm-up windows, the acceptance rate to aim for, and the thinning.
-_ATTEMPTS = (((60, 60), 0.8, 1), ((150, 100), 0.92, 2), ((300, 200), 0.97, 4), ((500, 300), 0.99, 8))
+_GOOD_JUMP_RATE = 0.5
+
+
+class _Attempt(NamedTuple):
+    """`windows` are those of warm-up. `longest_period` is the most draws to each NUTS transition."""
+
+    windows: tuple[int, ...]
+    acceptance: float
+    thinning: int
+    longest_period: int
+
+
+_ATTEMPTS = (
+    _Attempt((60, 60), 0.8, 1, 8),
+    _Attempt((150, 100), 0.92, 2, 4),
+    _Attempt((300, 200), 0.97, 4, 1),
+    _Attempt((500, 300), 0.99, 8, 1),
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,51 +129,88 @@ def sample(
     if covariance is None:
         start, covariance, *_ = laplace(log_density, data, start, fused=fused)
     centre = np.asarray(start, float)
-    generators = np.random.default_rng(seed).spawn(chains)
     tuning = Tuning(centre, _square_root(np.asarray(covariance, float)), len(centre) ** -0.25, 0.8)
-    tuning = tuning._replace(jumps=resembling(peaks) if peaks else None)
-    last = np.tile(centre, (chains, 1))
-
-    def run(label: str, **options: Any) -> Stretch:
-        one = partial(run_chain, log_density, data, tuning, fused=fused, **options)
-        pairs = zip(last, generators, strict=True)
-        if not parallel:
-            return _stacked([one(*pair) for pair in pairs])
-        with progress(label, chains) as advance:
-            return _stacked([(done, advance(1))[0] for done in thread_map(lambda pair: one(*pair), pairs)])
-
-    def with_jumps(seen: list[Positions]) -> Tuning:
-        flat = np.concatenate(seen, axis=1).reshape(-1, len(centre))
-        return tuning._replace(jumps=resembling(peaks, flat) if peaks else None, period=1)
-
-    posterior, gradients, seen = None, 0, []
-    for windows, acceptance, thinning in _ATTEMPTS:
+    sampler = _Chains(
+        partial(run_chain, log_density, data, fused=fused),
+        tuning._replace(jumps=resembling(peaks) if peaks else None),
+        peaks,
+        np.tile(centre, (chains, 1)),
+        np.random.default_rng(seed).spawn(chains),
+        parallel,
+    )
+    posterior = None
+    for attempt in _ATTEMPTS:
         unmixed = posterior is not None and diagnostics.shortfall(posterior.mixing, 0.0) is not None
-        thinning = thinning if unmixed else 1
         if posterior is not None:
-            seen = [posterior.positions]
-            tuning = _rewhitened(with_jumps(seen), posterior.positions)
-            # Shorter steps cure divergences, and only slow a chain that has none.
-            if posterior.divergences > diagnostics.MOST_DIVERGENT_SHARE / 2 * posterior.transitions:
-                tuning = tuning._replace(target_acceptance=acceptance)
-        for window, length in enumerate(windows, start=1):
-            warm = run("Warming up", draws=length, adapt=True)
-            last, gradients = warm.positions[:, -1], gradients + int(warm.gradients.sum())
-            seen.append(warm.positions[:, length // 8 :])
-            tuning = with_jumps(seen)._replace(step_size=float(np.median(warm.step_size)))
-            if window < len(windows):
-                tuning = _rewhitened(tuning, np.concatenate(seen, axis=1))
-            elif peaks and not unmixed:
-                # Where most jumps are taken they give a fresh draw for far less work than NUTS.
-                rate = warm.jump_rate.mean()
-                tuning = tuning._replace(period=8 if rate > 0.6 else 3 if rate > 0.45 else 1)
-        kept = run("Sampling", draws=draws, thinning=thinning)
-        last, gradients = kept.positions[:, -1], gradients + int(kept.gradients.sum())
-        posterior = _judged(kept, quantities, thinning, gradients)
+            sampler.learn_from(posterior, attempt.acceptance)
+        rate = sampler.warm_up(attempt.windows)
+        # Where most jumps are taken they give a fresh draw for far less work than NUTS.
+        period = min(8 if rate > _GOOD_JUMP_RATE else 3 if rate > 0.3 else 1, attempt.longest_period)
+        thinning = attempt.thinning if unmixed else 1
+        kept = sampler.run("Sampling", period, draws=draws, thinning=thinning)
+        posterior = _judged(kept, quantities, thinning, sampler.gradients)
         if posterior.converged or chains * draws < diagnostics.LEAST_ESS:
             break
     assert posterior is not None
     return posterior
+
+
+@dataclasses.dataclass
+class _Chains:
+    """The chains between stretches: where each stands, their tuning, and the draws that it came from."""
+
+    run_one: Callable[..., Stretch]
+    tuning: Tuning
+    peaks: Sequence[Laplace]
+    last: Float[np.ndarray, "chain parameter"]
+    generators: Sequence[np.random.Generator]
+    parallel: bool
+    gradients: int = 0
+    seen: list[Positions] = dataclasses.field(default_factory=list)
+
+    def run(self, label: str, period: int = 1, **options: Any) -> Stretch:
+        one = partial(self.run_one, self.tuning._replace(period=period), **options)
+        pairs = zip(self.last, self.generators, strict=True)
+        if self.parallel:
+            with progress(label, len(self.last)) as advance:
+                stretches = [(done, advance(1))[0] for done in thread_map(lambda pair: one(*pair), pairs)]
+        else:
+            stretches = [one(*pair) for pair in pairs]
+        found = Stretch(*map(np.array, zip(*stretches, strict=True)))
+        self.last, self.gradients = found.positions[:, -1], self.gradients + int(found.gradients.sum())
+        return found
+
+    def warm_up(self, windows: Sequence[int]) -> float:
+        """Tune over windows of these lengths, and return the share of jumps that were last taken."""
+        rate = 0.0
+        for window, length in enumerate(windows, start=1):
+            warm = self.run("Warming up", draws=length, adapt=True)
+            self._refit_jumps(warm.positions[:, length // 8 :])
+            self.tuning = self.tuning._replace(step_size=float(np.median(warm.step_size)))
+            if window < len(windows):
+                self.tuning = _rewhitened(self.tuning, np.concatenate(self.seen, axis=1))
+            rate = warm.jump_rate.mean()
+        # A mixture that fits badly needs more draws to learn from, and its own jumps are the cheapest.
+        for _ in range(2):
+            if self.peaks and rate <= _GOOD_JUMP_RATE:
+                warm = self.run("Warming up", 16, draws=300)
+                self._refit_jumps(warm.positions)
+                rate = warm.jump_rate.mean()
+        return rate
+
+    def learn_from(self, failed: Posterior, acceptance: float) -> None:
+        self.seen = []
+        self._refit_jumps(failed.positions)
+        self.tuning = _rewhitened(self.tuning, failed.positions)
+        # Shorter steps cure divergences, and only slow a chain that has none.
+        if failed.divergences > diagnostics.MOST_DIVERGENT_SHARE / 2 * failed.transitions:
+            self.tuning = self.tuning._replace(target_acceptance=acceptance)
+
+    def _refit_jumps(self, positions: Positions) -> None:
+        self.seen.append(positions)
+        if self.peaks:
+            flat = np.concatenate(self.seen, axis=1).reshape(-1, positions.shape[-1])
+            self.tuning = self.tuning._replace(jumps=resembling(self.peaks, flat))
 
 
 def compiler(log_density: LogDensity, data: Any, size: int, *, fused: bool = False) -> Callable[[], Any]:
@@ -169,10 +222,6 @@ def compiler(log_density: LogDensity, data: Any, size: int, *, fused: bool = Fal
     jumps = resembling([Laplace(np.zeros(size), np.eye(size), True, 0.0, np.eye(size))])
     tuning = Tuning(np.zeros(size), np.eye(size), 1.0, 0.8, jumps)
     return lowered(log_density, data, tuning, fused=fused).compile
-
-
-def _stacked(stretches: list[Stretch]) -> Stretch:
-    return Stretch(*map(np.array, zip(*stretches, strict=True)))
 
 
 def _square_root(covariance: Float[np.ndarray, "parameter parameter"]) -> np.ndarray:
