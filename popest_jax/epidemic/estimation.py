@@ -119,7 +119,8 @@ def _maximised(target: Target, series: Series, settings: Settings) -> Estimation
     spread = plain._replace(covariance=stretch @ plain.covariance @ stretch.T)
     values = quantities(target, neighbours(top.mode))
     estimates = {
-        name: _wald_on_log_scale(name, draws, spread, settings.level) for name, draws in values.items()
+        name: _wald_on_log_scale(name, draws, spread, settings.level, name in target.coordinates.fixed)
+        for name, draws in values.items()
     }
     if "N" in estimates and estimates["N"].lower is not None:
         estimates["N"] = _at_least_the_cases(target, top.mode, spread, series, settings.level)
@@ -148,7 +149,7 @@ def _maximised(target: Target, series: Series, settings: Settings) -> Estimation
         estimates,
         inspect(target, top.mode[None]),
         sample,
-        [name for name in vague if name != "cv"],
+        [name for name in vague if name != "cv" and (name, estimates[name].lower) != ("reporting", None)],
         None if top.converged else problem,
         [top, *others],
         determined=all(estimates[name].lower is not None for name in ("beta", "gamma", "rho")),
@@ -156,14 +157,17 @@ def _maximised(target: Target, series: Series, settings: Settings) -> Estimation
 
 
 def _wald_on_log_scale(
-    name: str, values: Float[np.ndarray, " neighbour"], spread: wald.Uncertainty, level: float
+    name: str,
+    values: Float[np.ndarray, " neighbour"],
+    spread: wald.Uncertainty,
+    level: float,
+    fixed: bool = False,
 ) -> Estimate:
     logs = np.log(np.maximum(values, 1e-300))
     value, error = float(values[0]), float(spread.standard_errors(slopes(logs))[0])
     # A parameter that has run to the edge of its range no longer moves, but it is not known exactly.
-    if not error < _LARGEST_ERROR or (
-        name in ("nu", "cv", "reporting") and np.ptp(logs) > 0 and value < 1e-6
-    ):
+    at_edge = (name in ("nu", "cv") and value < 1e-6) or (name == "reporting" and not 1e-6 < value < 1 - 1e-6)
+    if not error < _LARGEST_ERROR or (at_edge and not fixed):
         return Estimate(value)
     factor = float(np.exp(wald.normal_quantile(level) * error))
     upper = min(value * factor, 1.0) if name in ("rho", "reporting") else value * factor

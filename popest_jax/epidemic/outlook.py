@@ -48,10 +48,10 @@ def noisy_counts(means: Any, variances: Any, generator: np.random.Generator) -> 
 
 
 def limits(draws: Paths, level: float) -> dict[str, np.ndarray]:
+    """Each is one of the draws, so that limits for counts are whole numbers."""
     tail = (1 - level) / 2
-    return dict(
-        zip(("estimate", "lower", "upper"), np.quantile(draws, [0.5, tail, 1 - tail], axis=0), strict=True)
-    )
+    found = np.quantile(draws, [0.5, tail, 1 - tail], axis=0, method="nearest")
+    return dict(zip(("estimate", "lower", "upper"), found, strict=True))
 
 
 def track_for(target: Target, series: Series, ahead: Float[np.ndarray, " interval"]) -> tuple[Track, Any]:

@@ -14,6 +14,19 @@ if TYPE_CHECKING:
 _MOST_PANELS = 9
 
 
+def _band(
+    ax: "Axes",
+    times: Any,
+    table: pd.DataFrame,
+    label: str,
+    color: str = "C0",
+    alpha: float = 0.22,
+    prefix: str = "",
+) -> None:
+    lower, upper = table[f"{prefix}lower"], table[f"{prefix}upper"]
+    ax.fill_between(times, lower, upper, color=color, alpha=alpha, lw=0, label=label)
+
+
 def draw_fit(
     ax: "Axes", fitted: pd.DataFrame, forecast: pd.DataFrame | None, step: float, level: float
 ) -> None:
@@ -22,37 +35,14 @@ def draw_fit(
     lengths: Any = fitted[clock] - fitted["start"]
     scale = step / (lengths / pd.Timedelta(days=1) if clock == "date" else lengths)
     times, shown = fitted[clock] - lengths * (1 - scale) / 2, fitted.iloc[:, 2:].mul(scale, axis=0)
-    ax.fill_between(
-        times,
-        shown["predicted_lower"],
-        shown["predicted_upper"],
-        color="C0",
-        alpha=0.13,
-        lw=0,
-        label=f"{share} of counts",
-    )
-    ax.fill_between(
-        times, shown["lower"], shown["upper"], color="C0", alpha=0.35, lw=0, label=f"{share} for the curve"
-    )
+    _band(ax, times, shown, f"{share} of counts", alpha=0.13, prefix="predicted_")
+    _band(ax, times, shown, f"{share} for the curve", alpha=0.35)
     ax.plot(times, shown["estimate"], color="C0", label="Fitted curve")
     ax.plot(times, shown["cases"], "o", color="0.15", markersize=3, label="Reported")
     if forecast is not None:
-        ax.fill_between(
-            forecast[clock],
-            forecast["lower"],
-            forecast["upper"],
-            color="C1",
-            alpha=0.2,
-            lw=0,
-            label=f"{share} forecast",
-        )
-        ax.plot(
-            forecast[clock],
-            forecast["estimate"],
-            color="C1",
-            marker="." * (len(forecast) < 4),
-            label="Forecast",
-        )
+        _band(ax, forecast[clock], forecast, f"{share} forecast", color="C1")
+        marker = "." * (len(forecast) < 4)
+        ax.plot(forecast[clock], forecast["estimate"], color="C1", marker=marker, label="Forecast")
     unit = "day" if step == 1 else f"{step:.3g} days"
     ax.set(
         xlabel=clock.capitalize(),
@@ -64,15 +54,7 @@ def draw_fit(
 
 def draw_reproduction(ax: "Axes", table: pd.DataFrame, level: float) -> None:
     clock = str(table.columns[0])
-    ax.fill_between(
-        table[clock],
-        table["lower"],
-        table["upper"],
-        color="C0",
-        alpha=0.25,
-        lw=0,
-        label=f"{100 * level:g}% interval",
-    )
+    _band(ax, table[clock], table, f"{100 * level:g}% interval")
     ax.plot(table[clock], table["estimate"], color="C0", label="Estimate")
     ax.axhline(1, color="0.4", linestyle=":")
     ax.set(xlabel=clock.capitalize(), ylabel="Effective reproduction number")

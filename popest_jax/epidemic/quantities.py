@@ -12,6 +12,8 @@ WEEKDAYS = tuple(f"weekday_{day}" for day in range(1, 8))
 
 # A quantity is flagged when priors account for this share of its posterior variance.
 _PRIOR_SHARE = 0.2
+# How far another person's prior log odds of complete reporting might lie from the default's.
+_LOG_ODDS_SHIFT = 1.5
 
 
 def quantities(target: Target, positions: Float[np.ndarray, "*point coordinate"]) -> dict[str, np.ndarray]:
@@ -34,6 +36,8 @@ def quantities(target: Target, positions: Float[np.ndarray, "*point coordinate"]
         values["removal_rate"] = found["gamma"] - values["contact_rate"]
     if dynamics is not MODELS["network"] and dynamics.built_in and "gamma" in coordinates.names:
         values["infectious_period"] = 1 / found["gamma"]
+    if dynamics is MODELS["seir"] and "sigma" in coordinates.names:
+        values["latent_period"] = 1 / found["sigma"]
     if coordinates.weekday:
         values |= dict(zip(WEEKDAYS, coordinates.weekday_factors(flat).T, strict=True))
     return {name: value.reshape(positions.shape[:-1]) for name, value in values.items()}
@@ -59,11 +63,13 @@ def decided_by_prior(target: Target, values: Mapping[str, np.ndarray]) -> list[s
     if not target.model.dynamics.built_in and "R0" in sources:
         scaled["beta / gamma"] = np.log(values["beta"] / values["gamma"]).ravel()
         sources["beta / gamma"] = sources.pop("R0")
+    if target.complete and np.ptp(complete := target.is_complete(values["reporting"]).ravel() * 1.0):
+        scaled["complete"] = complete
     names, covariance = list(scaled), np.atleast_2d(np.cov(list(scaled.values())))
+    widths = {name: prior.deviation if name in linear else prior.spread for name, prior in sources.items()}
+    widths["complete"] = 1 / _LOG_ODDS_SHIFT
     shares = sum(
-        (covariance[names.index(name)] / (prior.deviation if name in linear else prior.spread)) ** 2
-        for name, prior in sources.items()
-        if name in scaled
+        (covariance[names.index(name)] / width) ** 2 for name, width in widths.items() if name in scaled
     ) / np.diagonal(covariance)
     return [
         name for name, share in zip(names, shares, strict=True) if share > _PRIOR_SHARE and name in values

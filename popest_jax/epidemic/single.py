@@ -40,7 +40,8 @@ def fit_series(series: Series, settings: Settings, common: Mapping[str, Any]) ->
     best, second = results[table.index[0]], table.index[1]
     if settings.method == "nuts":
         factor = np.exp(min(table["log_evidence"].iloc[0] - table["log_evidence"].iloc[1], 700))
-        margin = f"a Bayes factor of {format_number(factor)}{', which is weak evidence' * bool(factor < 3)}"
+        size = "over 1,000" if factor > 1000 else f"{factor:.3g}"
+        margin = f"a Bayes factor of {size}{', which is weak evidence' * bool(factor < 3)}"
     else:
         margin = f"an AIC lower by {table['aic'].iloc[1] - table['aic'].iloc[0]:.1f}"
     return dataclasses.replace(

@@ -73,6 +73,8 @@ def build_target(series: Series, dynamics: Dynamics, settings: Settings) -> tupl
     complete = _COMPLETE if sampled and "reporting" in texts and "reporting" not in settings.priors else 0.0
     if complete:
         texts["reporting"] = f"1 with probability {complete:.2g}, and otherwise {texts['reporting']}"
+    if not dynamics.built_in and "R0" in texts:
+        texts["beta / gamma"] = texts.pop("R0")
     numbers = np.float64(sampled), np.float64(complete), None if degree is None else np.float64(degree)
     target = Target(Model(dynamics, noise), coordinates, data, bins, adjustment, *numbers)
     return target, texts if sampled else {}

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from popest_jax.epidemic.coordinates import WEEKDAY_SPREAD, Coordinates, Logs
 from popest_jax.epidemic.likelihood import Model, Observations, reported_shares
@@ -16,8 +16,6 @@ from popest_jax.inference.kernels import map_rows
 from popest_jax.inference.sandwich import Blend
 
 Position = Float[Array, " coordinate"]
-
-_SPIKE = 8.0
 
 
 class Target(eqx.Module):
@@ -57,6 +55,14 @@ class Target(eqx.Module):
             *["weekday"] * coordinates.weekday,
         ]
         return self.model.is_chain(dict.fromkeys(present), self.data)
+
+    @property
+    def spike_rate(self) -> Any:
+        """Complete reporting is Beta(this, 1): so narrow that the counts cannot tell any of it from 1."""
+        return 8 * self.coordinates.total_sharpness
+
+    def is_complete(self, reporting: Float[np.ndarray, "*draw"]) -> Bool[np.ndarray, "*draw"]:
+        return np.log(reporting) > -4 / self.spike_rate
 
     @property
     def fused(self) -> bool:
@@ -140,9 +146,7 @@ def _evaluate(position: Position, target: Target) -> _Point:
     for name, prior in coordinates.priors.items():
         density = prior.log_density(logs[scale if name == "total" else name])
         if name == "total" and scale == "reporting":
-            # Complete reporting is a spike so narrow that the counts cannot tell any of it from 1.
-            rate = _SPIKE * coordinates.total_sharpness
-            spike = jnp.log(target.complete * rate) + rate * logs[scale]
+            spike = jnp.log(target.complete * target.spike_rate) + target.spike_rate * logs[scale]
             density = jnp.logaddexp(jnp.log1p(-target.complete) + density, spike)
         log_prior += density
     if coordinates.weekday:

@@ -50,6 +50,11 @@ def timed(estimate: Estimate, series: Series) -> dict[str, str]:
 
 
 def notes(found: Estimation, series: Series, settings: Settings) -> list[str]:
+    return [*_doubts(found), *_explanations(found, series, settings)]
+
+
+def _doubts(found: Estimation) -> list[str]:
+    """Where the data leave the answer open."""
     target, said = found.target, []
     if vague := ", ".join(found.vague):
         cause = (
@@ -75,12 +80,27 @@ def notes(found: Estimation, series: Series, settings: Settings) -> list[str]:
             "Separate values of R0 fit about equally well: "
             f"near {' and '.join(f'{value:.2g}' for value in r0)}. {scope}"
         )
+    if target.complete and found.posterior:
+        complete = target.is_complete(found.posterior.values["reporting"]).mean()
+        if 0.05 < complete < 0.95:
+            said.append(
+                f"The chance that every case is reported is about {complete:.0%}, against "
+                f"{target.complete:.0%} in the prior. If you know the share, give it with --reporting."
+            )
     if edge := [
         name
         for name in ("nu", "cv", "reporting")
         if name in found.estimates and found.estimates[name].lower is None
     ]:
-        said.append(f"The estimate of {' and '.join(edge)} is at the edge of its range, and has no interval.")
+        said.append(
+            f"The estimate of {' and '.join(edge)} is at the edge of its range, and has no interval. "
+            "The other intervals take it as known; --method nuts does not."
+        )
+    return said
+
+
+def _explanations(found: Estimation, series: Series, settings: Settings) -> list[str]:
+    target, said = found.target, []
     if not settings.calibration:
         said.append(
             "The intervals are not calibrated. "
