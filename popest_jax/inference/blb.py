@@ -189,7 +189,8 @@ def _little(
 ) -> Arrays:
     sample = Sample(jax.device_put(sample.data), sample.weights)
     own = estimate + _fit_block(log_likelihood, sample, estimate, basis, np.asarray(sample.weights)[None])[0]
-    hessian, scores = derivatives(log_likelihood, own, sample, (GRADIENT, BY_UNIT), "forward")
+    found = derivatives(log_likelihood, own, sample, (GRADIENT, BY_UNIT), "forward")
+    hessian, scores = (np.asarray(rows, float) for rows in found)
     information = -(hessian + hessian.T) / 2
     if not np.isfinite(information).all():
         return np.full((replicates, len(own)), np.nan), np.full_like(information, np.nan)

@@ -23,7 +23,7 @@ _WORKSPACE = 24
 GRADIENT, BY_UNIT = 1, 2
 
 Method = Literal["exact", "central", "forward"]
-Rows = Float[np.ndarray, "parameter output"]
+Rows = Float[Array | np.ndarray, "parameter output"]
 
 
 class Sample(NamedTuple):
@@ -108,18 +108,24 @@ def derivatives(
     that time again, but need a program of their own; in float32 everything is exact.
     """
     if method == "exact" or not has_float64():
-        return [np.asarray(rows, float) for rows in _exact(log_likelihood, params, sample, outputs)]
+        return _exact(log_likelihood, params, sample, outputs)
     return _differences(log_likelihood, params, sample, outputs, method == "central")
+
+
+@jax.jit
+def _summarise(scores: Rows, weights: Array, influence: Array) -> tuple[Array, Array, Array]:
+    """Done on the device, since the scores are far larger than what is kept of them."""
+    squared = jnp.square(jnp.dot(influence, scores, precision="highest")) * (weights.ravel() > 0)
+    outer = jnp.dot(scores * weights.ravel(), scores.T, precision="highest")
+    return outer, squared.max(axis=0).reshape(weights.shape), squared.max(axis=1)
 
 
 def _scores(
     log_likelihood: LogLikelihood, params: np.ndarray, influence: np.ndarray, sample: Sample, method: Method
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    (scores,) = derivatives(log_likelihood, params, sample, (BY_UNIT,), method)
-    weights = np.asarray(sample.weights, float)
-    squared = np.square(influence @ scores) * (weights.ravel() > 0)
-    scores = scores * np.sqrt(weights.ravel())
-    return scores @ scores.T, squared.max(axis=0).reshape(weights.shape), squared.max(axis=1)
+) -> tuple[Array, Array, Array]:
+    return _summarise(
+        *derivatives(log_likelihood, params, sample, (BY_UNIT,), method), sample.weights, influence
+    )
 
 
 def _total(terms: Iterable[ArrayLike]) -> Any:
@@ -143,7 +149,9 @@ class Partitioned:
         values, gradients = zip(*self._each(value_and_gradient, params), strict=True)
         return float(_total(values)), _total(gradients)
 
-    def information(self, params: ArrayLike, method: Method = "central") -> Rows:
+    def information(
+        self, params: ArrayLike, method: Method = "central"
+    ) -> Float[np.ndarray, "parameter parameter"]:
         """Minus the Hessian."""
         hessian = _total(
             rows[0] for rows in self._each(derivatives, params, outputs=(GRADIENT,), method=method)
@@ -156,7 +164,7 @@ class Partitioned:
         """`influence` turns a unit's score into its effect on each quantity."""
         outer, by_unit, by_quantity = 0.0, [], 0.0
         for found in self._each(_scores, params, influence, method=method):
-            outer = outer + found[0]
+            outer = outer + found[0].astype(float)
             by_unit.append(found[1])
             by_quantity = np.maximum(by_quantity, found[2])
         return Scores(np.asarray(outer), np.asarray(influence), by_unit, np.asarray(by_quantity))

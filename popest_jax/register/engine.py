@@ -7,7 +7,6 @@ distinct stretches, which lie end to end in lanes.
 """
 
 import abc
-from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from popest_jax.register.recursion import LOG_ZERO, Lanes, stretch_totals, take
+from popest_jax.register.recursion import LOG_ZERO, Lanes, dot, stretch_totals, take
 
 # The first two cells of `moves` and `shows`. Padding is all zeros, and so points at a harmless cell.
 CERTAIN, IMPOSSIBLE = 0, 1
@@ -46,6 +45,17 @@ class SplitMatrix(NamedTuple):
     row: Int[Array, "profile 1"]
     numbers: Float[Array, "profile number"]
     columns: Int[Array, " number"]
+
+
+DesignMatrix = Float[Array, "*profile column"] | SplitMatrix
+
+
+def linear(matrix: DesignMatrix, coefficients: Float[Array, "column ..."]) -> Array:
+    """A formula's linear predictor: the axes of the profiles, then those of its outputs."""
+    if not isinstance(matrix, SplitMatrix):
+        return dot(matrix, coefficients)
+    of_numbers = coefficients[matrix.columns[: matrix.numbers.shape[1]]]
+    return take(dot(matrix.indicators, coefficients), matrix.row[:, 0]) + dot(matrix.numbers, of_numbers)
 
 
 class Data(NamedTuple):
@@ -87,18 +97,8 @@ class Model(eqx.Module):
     def coefficients(self, params: Params, name: str) -> Array:
         return jnp.append(params, 0.0)[self.positions[name]]
 
-    def predictor(
-        self, params: Params, name: str, matrix: Float[Array, "*profile column"] | SplitMatrix
-    ) -> Array:
-        """A formula's linear predictor: the axes of the profiles, then those of its outputs."""
-        coefficients = self.coefficients(params, name)
-        product = partial(jnp.tensordot, axes=1, precision="highest")
-        if not isinstance(matrix, SplitMatrix):
-            return product(matrix, coefficients)
-        of_numbers = coefficients[matrix.columns[: matrix.numbers.shape[1]]]
-        return take(product(matrix.indicators, coefficients), matrix.row[:, 0]) + product(
-            matrix.numbers, of_numbers
-        )
+    def predictor(self, params: Params, name: str, matrix: DesignMatrix) -> Array:
+        return linear(matrix, self.coefficients(params, name))
 
     def tables(self, params: Params, design: Any) -> Tables:
         moves, shows = self.moves(params, design), self.shows(params, design)

@@ -86,18 +86,19 @@ def estimate(
     return Found(optimum, exact, scores[0] if scores else None, values)
 
 
-def _subsample(prepared: Prepared, seed: int) -> Sample:
+def _subsample(prepared: Prepared, seed: int) -> list[Sample]:
+    """In two partitions, so that a second core has work."""
     people = prepared.people
     order = np.random.default_rng([seed, 4]).permutation(len(people.counts))
     chosen = np.sort(order[: np.searchsorted(np.cumsum(people.lengths[order]), _SUBSAMPLE_STEPS) + 1])
-    return weighted_samples(prepared, [(chosen, people.counts[chosen])])[0]
+    return weighted_samples(prepared, [(half, people.counts[half]) for half in np.array_split(chosen, 2)])
 
 
 def _best_start(prepared: Prepared, whole: Partitioned, starts: int, seed: int) -> Arrays:
     """The best point, a rough information matrix of the full data there, and every start's value."""
     structure, workers = prepared.structure, whole.workers
     is_whole = prepared.people.lengths.sum() <= _SUBSAMPLE_STEPS
-    samples = prepared.partitions if is_whole else [_subsample(prepared, seed)]
+    samples = prepared.partitions if is_whole else _subsample(prepared, seed)
     part = whole if is_whole else Partitioned(weighted_log_likelihood, workers.share(samples), workers)
     centre = _tying(structure) @ structure.starting_point()
     prior = _PRIOR_PRECISION * np.eye(len(centre))

@@ -10,8 +10,8 @@ from popest_jax.register import transitions as kinds
 from popest_jax.register.encoding import Encoded
 from popest_jax.register.histories import Histories
 from popest_jax.register.layout import move_cells
-from popest_jax.register.models import Patterns, bits
 from popest_jax.register.panel import Panel, among, is_listed, running_registers
+from popest_jax.register.patterns import Patterns, bits
 from popest_jax.register.states import Posterior, filtered_before
 from popest_jax.register.transitions import ABROAD, DEAD, PRESENT
 

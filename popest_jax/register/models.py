@@ -1,47 +1,25 @@
 """The probabilities of the register model, and of the CJS and multistate models."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.nn import log_sigmoid
 from jaxtyping import Array, Float
 
-from popest_jax.register.engine import Model, Params
-from popest_jax.register.recursion import LOG_ZERO, take
+from popest_jax.register.engine import Model, Params, linear
+from popest_jax.register.patterns import PatternLogit
+from popest_jax.register.recursion import LOG_ZERO, dot, take
 from popest_jax.register.transitions import ABROAD, DEAD, PROBABILITIES, product_terms
 
 Design = dict[str, Any]
 
 
-class Patterns(NamedTuple):
-    """A pattern's log-probability is `low[.., i] + high[.., j] + pairs[i, j]`, for its two halves i and j."""
-
-    low: Float[Array, "profile class low"]
-    high: Float[Array, "profile class high"]
-    pairs: Float[Array, "low high"]
-
-
-def bits(count: int) -> Float[np.ndarray, "pattern register"]:
-    """Which of `count` registers each pattern holds."""
-    return (np.arange(2**count)[:, None] >> np.arange(count) & 1).astype(float)
-
-
-def _dot(left: Array | np.ndarray, right: Array | np.ndarray) -> Array:
-    # An accelerator's default precision is too coarse for a likelihood.
-    return jnp.matmul(left, right, precision="highest")
-
-
-def independent_patterns(logits: Float[Array, "*batch register"]) -> Float[Array, "*batch pattern"]:
-    return _dot(logits, bits(logits.shape[-1]).T) + log_sigmoid(-logits).sum(axis=-1, keepdims=True)
-
-
 class RegisterModel(Model):
     """Present, abroad or dead, seen through registers and recorded events."""
 
-    has_pairs: bool = eqx.field(static=True)
+    paired: tuple[int, ...] = eqx.field(static=True)
 
     def logits(self, params: Params, design: Design) -> dict[str, Float[Array, " profile"]]:
         found = {name: self.predictor(params, name, design[name]) for name in PROBABILITIES if name in design}
@@ -56,24 +34,15 @@ class RegisterModel(Model):
         logits = jnp.stack(list(found.values()), axis=1)
         logs = log_sigmoid(logits)
         factors, fixed = product_terms(tuple(found))
-        return (_dot(jnp.concatenate([logs, logs - logits], axis=1), factors) + LOG_ZERO * fixed).ravel()
+        return (dot(jnp.concatenate([logs, logs - logits], axis=1), factors) + LOG_ZERO * fixed).ravel()
 
-    def patterns(self, params: Params, design: Design) -> Patterns:
-        """Split in two halves, the sum over all 2^K patterns is one small matrix product."""
-        logits = self.predictor(params, "registers", design["registers"])
-        count = logits.shape[-1]
-        half = count // 2
-        low, high = independent_patterns(logits[..., :half]), independent_patterns(logits[..., half:])
-        if not self.has_pairs:
-            return Patterns(low, high, jnp.zeros((low.shape[-1], high.shape[-1]), low.dtype))
-        terms, first, second = self.coefficients(params, "pairs"), bits(half), bits(count - half)
-        within_low = (_dot(first, terms[:half, :half]) * first).sum(axis=1)
-        within_high = (_dot(second, terms[half:, half:]) * second).sum(axis=1)
-        pairs = within_low[:, None] + within_high + _dot(_dot(first, terms[:half, half:]), second.T)
-        pairs -= jax.lax.stop_gradient(pairs.max() + pairs.min()) / 2
-        total = (_dot(jnp.exp(low), jnp.exp(pairs)) * jnp.exp(high)).sum(axis=-1, keepdims=True)
-        scale = jax.lax.stop_gradient(total)
-        return Patterns(low - jnp.log(scale) - jnp.log(total / scale), high, pairs)
+    def patterns(self, params: Params, design: Design) -> PatternLogit:
+        coefficients = self.coefficients(params, "registers")
+        # Classes differ only in the intercept, which is the first column.
+        shared, count = coefficients.mean(axis=1), coefficients.shape[-1]
+        pairs = self.coefficients(params, "pairs") if self.paired else jnp.zeros((count, count))
+        main = linear(design["registers"], shared)
+        return PatternLogit(main, coefficients[0] - shared[0], pairs, self.paired)
 
     def absent_logits(self, params: Params, design: Design) -> dict[int, Float[Array, "profile register"]]:
         """The logits of false positives, for each state that has them."""
@@ -86,14 +55,7 @@ class RegisterModel(Model):
 
     def shows(self, params: Params, design: Design) -> Float[Array, "show class"]:
         """The patterns of people who are present, then false positives counted from the end."""
-        low, high, pairs = self.patterns(params, design)
-        profile, classes = design["pattern_profile"], low.shape[1]
-        second, first = jnp.divmod(design["pattern"], low.shape[-1])
-        present = take(low.swapaxes(1, 2).reshape(-1, classes), profile * low.shape[-1] + first) + take(
-            high.swapaxes(1, 2).reshape(-1, classes), profile * high.shape[-1] + second
-        )
-        if self.has_pairs:
-            present += take(pairs.T.ravel(), design["pattern"])[:, None]
+        present = self.patterns(params, design).log_probability(design["pattern_profile"], design["pattern"])
         if "pattern_owner" in design:
             present = _summed(present, design["pattern_owner"])
         absent = []
@@ -104,7 +66,7 @@ class RegisterModel(Model):
         if not absent:
             return present
         flipped = jnp.stack(absent, axis=1).ravel()[::-1, None]
-        return jnp.concatenate([present, jnp.broadcast_to(flipped, (len(flipped), classes))])
+        return jnp.concatenate([present, jnp.broadcast_to(flipped, (len(flipped), present.shape[1]))])
 
 
 def _summed(logs: Float[Array, "pattern class"], owner: Array) -> Float[Array, "pattern class"]:

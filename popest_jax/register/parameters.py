@@ -57,7 +57,8 @@ class Structure:
     @property
     def model(self) -> Model:
         if self.spec.is_register:
-            return RegisterModel(self.positions, bool(self.spec.pairs))  # pyright: ignore[reportArgumentType]
+            paired = sorted({place for pair in self.spec.pair_positions() for place in pair})
+            return RegisterModel(self.positions, tuple(paired))  # pyright: ignore[reportArgumentType]
         return CaptureModel(self.positions)  # pyright: ignore[reportArgumentType]
 
     @cached_property

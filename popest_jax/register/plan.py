@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from popest_jax import options
 from popest_jax.errors import InputError
 from popest_jax.files import PathLike
@@ -16,6 +14,7 @@ from popest_jax.options import check_choice, check_count
 from popest_jax.register.estimate import default_starts
 from popest_jax.register.parameters import Structure
 from popest_jax.register.steps import People
+from popest_jax.runtime import platform
 
 BLB_FROM = 50_000
 SUBSETS = 20
@@ -118,7 +117,7 @@ class Plan:
 
 def check_precision(precision: str | None) -> str:
     if precision is None:
-        return "float32" if jax.default_backend() == "tpu" else "float64"
+        return "float32" if platform() == "tpu" else "float64"
     return check_choice("--precision", precision, ("float64", "float32"))
 
 

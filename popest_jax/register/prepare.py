@@ -27,7 +27,9 @@ from popest_jax.tables import Table
 
 # These depend on the data alone, never on the machine, so that every machine adds up the same partitions.
 _MOST_STEPS = 2**18
-_MOST_TABLE_CELLS = 2**22
+_FEWEST_STEPS = 2**12
+# Larger tables leave the processor's cache, and their memory is fetched anew from the system in every pass.
+_MOST_TABLE_CELLS = 2**19
 _WORTH_SPLITTING = 2**15
 _PROBE_PEOPLE = 1000
 _MOST_EXAMPLES = 200
@@ -81,17 +83,23 @@ def learn_structure(people: People, pieces: Sequence[Piece], notes: list[str]) -
     return Structure(people.spec, people.states, bases, getattr(people, "removes_at_once", False))
 
 
+def _table_cells(people: People) -> tuple[int, int]:
+    """The size of these people's tables, and their number of steps."""
+    encoded = encode(people)
+    halves = 2 * 2 ** -(-len(people.spec.registers) // 2) + 2 * len(people.states)
+    cells = encoded.observed.size * halves + encoded.moving.size * encoded.cells.moves_per_profile
+    if "pattern_owner" in encoded.cells.records:
+        cells += len(encoded.cells.records["pattern"]) * people.spec.classes
+    return cells, len(encoded.steps)
+
+
 def chunk_steps(people: People) -> int:
     """How many steps a chunk may hold. Continuous covariates give each step its own tables, so fewer fit."""
-    count = len(people.counts)
-    probe = encode(people.take(np.arange(0, count, -(-count // _PROBE_PEOPLE))))
-    halves = 2 * 2 ** -(-len(people.spec.registers) // 2) + 2 * len(people.states)
-    cells = (
-        probe.observed.size * halves * people.spec.classes + probe.moving.size * probe.cells.moves_per_profile
-    )
-    if "pattern_owner" in probe.cells.records:
-        cells += len(probe.cells.records["pattern"]) * people.spec.classes
-    return int(np.clip(_MOST_TABLE_CELLS * len(probe.steps) // cells, 2 * len(people.times), _MOST_STEPS))
+    probe = np.arange(0, len(people.counts), -(-len(people.counts) // _PROBE_PEOPLE))
+    # Only the growth counts: what half of the probe needs as well, every chunk would need.
+    cells, steps = np.subtract(_table_cells(people.take(probe)), _table_cells(people.take(probe[::2])))
+    fitting = _MOST_TABLE_CELLS * steps // cells if cells > 0 else _MOST_STEPS
+    return int(min(max(fitting, _FEWEST_STEPS), _MOST_STEPS))
 
 
 def _cut(lengths: np.ndarray, parts: int) -> list[Members]:

@@ -20,8 +20,9 @@ from popest_jax.register.encoding import in_each_state, is_state
 from popest_jax.register.fitted import FittedModel, ModelLike, as_model
 from popest_jax.register.formulas import Factor, Values, level_name
 from popest_jax.register.layout import pad
-from popest_jax.register.models import RegisterModel, bits
+from popest_jax.register.models import RegisterModel
 from popest_jax.register.parameters import Structure
+from popest_jax.register.patterns import bits
 from popest_jax.runtime import in_float64, padded_size
 from popest_jax.tables import Table, name_key
 
@@ -125,7 +126,7 @@ def _on_each_register(
     model: RegisterModel, points: Array, matrix: Array
 ) -> Float[Array, "point profile class register"]:
     def at(params: Array) -> Array:
-        low, high, pairs = map(jnp.exp, model.patterns(params, {"registers": matrix}))
+        low, high, pairs = map(jnp.exp, model.patterns(params, {"registers": matrix}).every_pattern())
         halves = low * (high @ pairs.T), high * (low @ pairs)
         return jnp.concatenate([half @ bits(half.shape[-1].bit_length() - 1) for half in halves], axis=-1)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 # Finite, so that no derivative meets zero times infinity.
 LOG_ZERO = -1e30
@@ -46,6 +46,11 @@ class Smoothed(NamedTuple):
 
 def take(table: Array, index: Array) -> Array:
     return table.at[index].get(mode="promise_in_bounds")
+
+
+def dot(left: ArrayLike, right: ArrayLike) -> Array:
+    # An accelerator's default precision is too coarse for a likelihood.
+    return jnp.tensordot(left, right, 1, precision="highest")
 
 
 def _sum(values: Array, axis: int) -> Array:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from popest_jax.errors import InputError
 from popest_jax.files import PathLike, write_text
+from popest_jax.inference.workers import open_workers
 from popest_jax.options import SEED, check_choice, check_count, check_seed
 from popest_jax.progress import progress
 from popest_jax.register import scenario as true
@@ -70,14 +71,13 @@ class RegisterSimulation(Simulation):
 
     def _batches(self) -> Iterator[pd.DataFrame]:
         size, counts = _BATCH_STEPS // self._scenario.years, np.zeros((self._scenario.years, 2), int)
-        cumulative = _pattern_distributions(self._scenario)
-        with progress("People", self._people) as advance:
-            for first in range(0, self._people, size):
-                ids = np.arange(first, min(first + size, self._people)) + 1
-                yield _batch(
-                    self._scenario, ids, cumulative, np.random.default_rng([self._seed, first]), counts
-                )
-                advance(len(ids))
+        draw = partial(_batch, self._scenario, _pattern_distributions(self._scenario), self._seed)
+        batches = [range(first, min(first + size, self._people)) for first in range(0, self._people, size)]
+        with progress("People", self._people) as advance, open_workers() as workers:
+            for people, (rows, yearly) in zip(batches, workers.map(draw, batches), strict=True):
+                counts += yearly
+                yield rows
+                advance(len(people))
         vars(self)["_counts"] = counts
 
     def _writers(self) -> dict[str, Callable[[Path], None]]:
@@ -153,9 +153,11 @@ def _pattern_distributions(scenario: Scenario) -> Float[np.ndarray, "class sex a
 
 
 def _batch(
-    scenario: Scenario, ids: np.ndarray, cumulative: np.ndarray, rng: np.random.Generator, counts: np.ndarray
-) -> pd.DataFrame:
-    """These people's rows. Their yearly numbers, listed and present, are added to `counts`."""
+    scenario: Scenario, cumulative: np.ndarray, seed: int, people: range
+) -> tuple[pd.DataFrame, Int[np.ndarray, "year 2"]]:
+    """These people's rows, and their yearly numbers listed and present."""
+    ids, counts = np.array(people) + 1, np.zeros((scenario.years, 2), int)
+    rng = np.random.default_rng([seed, people.start])
     size, truth, start = len(ids), scenario.coefficients, (scenario.stock_year or 1) - 1
     entry, female = rng.integers(scenario.years, size=size), rng.integers(2, size=size)
     region = rng.choice(len(true.REGIONS), size, p=true.REGION_SHARES)
@@ -223,4 +225,4 @@ def _batch(
         frame["birth_year"] = (true.FIRST_YEAR + birth[person]).astype(np.int16)
     if scenario.stock_year:
         frame["arrival_year"] = (true.FIRST_YEAR + entry[person]).astype(np.int16)
-    return pd.DataFrame(frame | {name: values.astype(np.int8) for name, values in columns.items()})
+    return pd.DataFrame(frame | {name: values.astype(np.int8) for name, values in columns.items()}), counts

@@ -43,7 +43,10 @@ def posterior(model: Model, params: Params, data: Data) -> tuple[Posterior, Any]
     """With it, for a register, the probabilities of all patterns: of the present, and of the absent."""
     chunk, patterns = only_chunk(data), None
     if isinstance(model, RegisterModel):
-        patterns = model.patterns(params, chunk.design), model.absent_logits(params, chunk.design)
+        patterns = (
+            model.patterns(params, chunk.design).every_pattern(),
+            model.absent_logits(params, chunk.design),
+        )
     return smooth(model, params, chunk), patterns
 
 

@@ -3,6 +3,7 @@
 import gzip
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -38,6 +39,8 @@ def table_writer(path: PathLike) -> Iterator[Callable[[pd.DataFrame], None]]:
     if not name.endswith((".csv", ".csv.gz", ".parquet")):
         raise InputError(f"Cannot write {path}: give it the ending .csv, .csv.gz or .parquet.")
     is_parquet = name.endswith(".parquet")
+    # Trying a dictionary on ids and probabilities doubles the time, and the file is no smaller.
+    open_writer = partial(parquet.ParquetWriter, use_dictionary=False) if is_parquet else csv.CSVWriter  # pyright: ignore[reportPrivateImportUsage]
     with atomic_path(path) as scratch, ExitStack() as stack:
         stream = stack.enter_context(
             gzip.open(scratch, "wb", 3) if name.endswith(".gz") else scratch.open("wb")  # noqa: SIM115
@@ -50,8 +53,7 @@ def table_writer(path: PathLike) -> Iterator[Callable[[pd.DataFrame], None]]:
                 frame if is_parquet else as_spreadsheet_text(frame), preserve_index=False
             )
             if writer is None:
-                kind = parquet.ParquetWriter if is_parquet else csv.CSVWriter  # pyright: ignore[reportPrivateImportUsage]
-                writer = stack.enter_context(kind(stream, piece.schema))
+                writer = stack.enter_context(open_writer(stream, piece.schema))
             writer.write_table(piece)
 
         yield append
