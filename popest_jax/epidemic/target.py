@@ -13,9 +13,12 @@ from popest_jax.epidemic.coordinates import WEEKDAY_SPREAD, Coordinates, Logs
 from popest_jax.epidemic.likelihood import Model, Observations, reported_shares
 from popest_jax.epidemic.solver import Curve, Scalar, solve
 from popest_jax.inference.kernels import map_rows
+from popest_jax.inference.mixture import COMPONENTS
 from popest_jax.inference.sandwich import Blend
 
 Position = Float[Array, " coordinate"]
+
+_LIBRARY_SUM = 4096  # XLA hands a sum of this many terms to a library, which a kernel cannot call.
 
 
 class Target(eqx.Module):
@@ -66,10 +69,13 @@ class Target(eqx.Module):
 
     @property
     def fused(self) -> bool:
-        # A user's flows or priors may hold operations that cannot join one kernel.
-        return self.model.dynamics.built_in and all(
-            prior.familiar for prior in self.coordinates.priors.values()
-        )
+        """Whether the whole density can be one kernel. A user's flows or priors may hold any operation."""
+        dynamics, coordinates = self.model.dynamics, self.coordinates
+        columns = max(len(dynamics.names) + coordinates.changes, 7 * coordinates.weekday)
+        intervals = max(len(self.data.counts), len(self.counted.counts))
+        longest_sum = max(intervals * columns, 2 * COMPONENTS * coordinates.size**2)
+        familiar = dynamics.built_in and all(prior.familiar for prior in coordinates.priors.values())
+        return familiar and longest_sum < _LIBRARY_SUM
 
 
 class _Point(NamedTuple):

@@ -11,9 +11,10 @@ from popest_jax.inference.laplace import Laplace
 
 Points = Float[np.ndarray, "point parameter"]
 
-MOST_PEAKS = 4
-
+_MOST_PEAKS = 4
 _FITTED = 8
+COMPONENTS = _MOST_PEAKS + _FITTED
+
 _DEGREES = 8.0
 _PEAK_SHARE = 0.15
 _MOST_POINTS = 3000
@@ -48,7 +49,7 @@ def resembling(peaks: Sequence[Laplace], draws: Points | None = None) -> Mixture
 
     The number of components is always the same, so that it never causes a compilation.
     """
-    peaks = peaks[:MOST_PEAKS]
+    peaks = peaks[:_MOST_PEAKS]
     masses = softmax([peak.log_mass for peak in peaks])
     parts = [
         ((mass + (mass > 1e-5) / len(peaks)) / 2 + 1e-200, peak.mode, peak.covariance)
@@ -57,7 +58,7 @@ def resembling(peaks: Sequence[Laplace], draws: Points | None = None) -> Mixture
     if draws is not None:
         parts = [(_PEAK_SHARE * weight, centre, 2 * covariance) for weight, centre, covariance in parts]
         parts += _clusters(draws[:: 1 + len(draws) // _MOST_POINTS], peaks[0].covariance)
-    parts += [(1e-300, *parts[0][1:])] * (MOST_PEAKS + _FITTED - len(parts))
+    parts += [(1e-300, *parts[0][1:])] * (COMPONENTS - len(parts))
     weights, centres, covariances = map(np.array, zip(*parts, strict=True))
     weights, size = weights / weights.sum(), centres.shape[1]
     whitenings, log_volumes = _whitenings(covariances)
