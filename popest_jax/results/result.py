@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from popest_jax import __version__
+from popest_jax import __version__, runtime
 from popest_jax.errors import InputError, PopestError, unknown
 from popest_jax.files import PathLike
 from popest_jax.results import plotting, text
@@ -229,6 +229,7 @@ def provenance(table: Table, options: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "input": {"name": table.name, "rows": len(table), "sha256": table.digest},
         "options": dict(options),
+        "device": runtime.platform(),
         "versions": {"popest-jax": __version__, "python": platform.python_version(), **libraries},
     }
 

@@ -133,11 +133,11 @@ def read_parquet(path: Path) -> pd.DataFrame:
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(path) as file:
-        # One column at a time, so that a large register is never held twice.
         labels = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
         names = [name for name in file.schema_arrow.names if not (name in labels and name.startswith("__"))]
-        columns = {name: file.read([name])[0].to_pandas(date_as_object=False) for name in names}
-    return pd.DataFrame(columns, copy=False)
+        columns = file.read(names).columns
+    # Each column is let go as it is converted, so that a large register is never held twice.
+    return pd.DataFrame({name: columns.pop(0).to_pandas(date_as_object=False) for name in names}, copy=False)
 
 
 def read_stata(path: Path) -> pd.DataFrame:

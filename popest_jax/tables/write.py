@@ -2,6 +2,7 @@
 
 import gzip
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -45,18 +46,22 @@ def table_writer(path: PathLike) -> Iterator[Callable[[pd.DataFrame], None]]:
         stream = stack.enter_context(
             gzip.open(scratch, "wb", 3) if name.endswith(".gz") else scratch.open("wb")  # noqa: SIM115
         )
-        writer = None
+        writer, writing = None, None
 
         def append(frame: pd.DataFrame) -> None:
-            nonlocal writer
-            piece = pa.Table.from_pandas(
-                frame if is_parquet else as_spreadsheet_text(frame), preserve_index=False
-            )
-            if writer is None:
-                writer = stack.enter_context(open_writer(stream, piece.schema))
-            writer.write_table(piece)
+            nonlocal writer, writing
+            frame = frame if is_parquet else as_spreadsheet_text(frame)
+            piece = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+            writer = writer or stack.enter_context(open_writer(stream, piece.schema))
+            if writing:
+                writing.result()
+            writing = background.submit(writer.write_table, piece)
 
-        yield append
+        # A piece is written while the caller makes the next.
+        with ThreadPoolExecutor(1) as background:
+            yield append
+            if writing:
+                writing.result()
 
 
 def write_table(frame: pd.DataFrame, path: PathLike) -> None:

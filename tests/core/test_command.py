@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from popest_jax.cli.common import use_compilation_cache
-from popest_jax.runtime import has_float64, in_float64, padded_size, thread_map
+from popest_jax.runtime import has_float64, in_float64, padded_size, preferring_cpu, thread_map
 
 
 def python(code):
@@ -43,6 +43,17 @@ def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch):
 def test_threads_keep_their_parents_precision():
     assert in_float64(lambda: list(thread_map(lambda _: has_float64(), range(3))))() == [True] * 3
     assert not has_float64()
+
+
+def test_threads_keep_their_parents_device():
+    def where(_):
+        return jax.numpy.zeros(1).device
+
+    with preferring_cpu():
+        assert {device.platform for device in thread_map(where, range(3))} == {"cpu"}
+    chosen = jax.devices()[-1]
+    with jax.default_device(chosen), preferring_cpu():
+        assert set(thread_map(where, range(3))) == {chosen}
 
 
 def test_padded_sizes():

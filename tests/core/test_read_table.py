@@ -85,7 +85,9 @@ def test_other_formats(read, tmp_path):
 def test_sas(tmp_path):
     frame = FRAME.assign(date=FRAME["date"].dt.date)
     pyreadstat.write_xport(frame, tmp_path / "data.xpt", file_format_version=5)
-    assert_is_the_clean_table(read_table(tmp_path / "data.xpt"))
+    pyreadstat.write_sas7bdat(frame, tmp_path / "data.sas7bdat")
+    for name in ("data.xpt", "data.sas7bdat"):
+        assert_is_the_clean_table(read_table(tmp_path / name))
 
 
 def test_stata_labels(tmp_path):

@@ -76,6 +76,15 @@ def test_writing_replaces_a_result_but_not_the_users_files(tmp_path):
     assert (tmp_path / "cells.csv").read_text() == "my data"
 
 
+@pytest.mark.parametrize("family", ["multilist", "epidemic", "register"])
+def test_simulating_replaces_a_simulation_but_not_the_users_data(popest, family, tmp_path):
+    assert [popest(family, "simulate", "--out", tmp_path / "again").status for _ in range(2)] == [0, 0]
+    (tmp_path / "data.csv").write_text("mine")
+    refused = popest(family, "simulate", "--out", tmp_path)
+    assert (refused.status, "already holds data.csv" in refused.err) == (2, True)
+    assert (tmp_path / "data.csv").read_text() == "mine"
+
+
 def test_an_interrupt_leaves_no_broken_file(tmp_path):
     (tmp_path / "file").write_text("whole")
     with pytest.raises(KeyboardInterrupt), atomic_path(tmp_path / "file") as scratch:

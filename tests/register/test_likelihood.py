@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import log_softmax
 
 from popest_jax import register
 from popest_jax.inference import blb
@@ -13,6 +14,7 @@ from popest_jax.inference.partitioned import Sample
 from popest_jax.register import prepare
 from popest_jax.register.engine import weighted_log_likelihood
 from popest_jax.register.fitted import FittedModel
+from popest_jax.register.patterns import PatternLogit, bits
 from popest_jax.tables import read_table
 from tests.register.oracle import RegisterOracle, animal
 
@@ -151,6 +153,25 @@ def test_smoothing_viterbi_and_flows_match_enumeration(case, tmp_path):
             np.testing.assert_allclose(
                 result.tables["flows"][f"unrecorded_{flow}"], expected[flow], atol=1e-9
             )
+
+
+@pytest.mark.parametrize("paired", [(), (1, 3), (0, 2, 4), (0, 1, 2, 3, 4)])
+def test_pattern_probabilities_match_the_plain_sum(paired, float64):
+    rng = np.random.default_rng(8)
+    main, shifts, pairs = (20 * rng.normal(size=(rows, 5)) for rows in (4, 2, 5))
+    is_paired = np.isin(np.arange(5), paired)
+    pairs, holds = np.triu(pairs, 1) * np.outer(is_paired, is_paired), bits(5)
+    expected = log_softmax((main[:, None] + shifts) @ holds.T + (holds @ pairs * holds).sum(axis=1), axis=-1)
+
+    @jax.jit
+    def both(*arrays):
+        logit = PatternLogit(*arrays, paired)
+        return logit.log_probability(*np.divmod(np.arange(4 * 32), 32)), logit.every_pattern()
+
+    by_record, (low, high, between) = jax.device_get(both(main, shifts, pairs))
+    np.testing.assert_allclose(by_record.reshape(4, 32, 2).swapaxes(1, 2), expected, atol=1e-11)
+    whole = high[..., None] + low[:, :, None] + between.T
+    np.testing.assert_allclose(whole.reshape(4, 2, 32), expected, atol=1e-11)
 
 
 def test_works_under_vmap_and_second_derivatives(float64):

@@ -7,11 +7,13 @@ import sys
 import threading
 import time
 
+import jax
 import psutil
 import pytest
 
 from popest_jax import register
 from popest_jax.register import prepare
+from popest_jax.runtime import platform
 
 BLB = {"subsets": 4, "replicates": 100}
 OPTIONS = ["--subsets", "4", "--replicates", "100", "--json"]
@@ -29,12 +31,15 @@ def command(small_files, *options):
 
 
 def answer(result):
-    return {name: result[name] for name in ("estimates", "population", "log_likelihood", "notes")}
+    figures = [result[name] for name in ("estimates", "population", "log_likelihood", "notes")]
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(figures)}
 
 
 @pytest.fixture(scope="module")
 def local(small_files):
-    return answer(register.fit(small_files[0], small_files[2], **BLB).to_dict())
+    """To the last bit on a CPU. A GPU adds in no fixed order, so its runs differ by rounding."""
+    found = answer(register.fit(small_files[0], small_files[2], **BLB).to_dict())
+    return found if platform() == "cpu" else pytest.approx(found, rel=1e-6, abs=1e-6)
 
 
 def test_a_dask_cluster_survives_the_death_of_a_worker(small_files, local, popest):
@@ -90,7 +95,7 @@ def test_a_killed_command_continues(small_files, local, tmp_path, popest):
     assert before.items() <= finished().items()
 
     other_seed = popest("register", "fit", *small_files, *OPTIONS, "--out", tmp_path, "--seed", 1).json
-    assert other_seed["estimates"] != local["estimates"]
+    assert answer(other_seed) != local
     changed = tmp_path / "changed.csv"
     changed.write_text(small_files[0].read_text().rsplit("\n", 2)[0])
     arguments = (
@@ -106,7 +111,7 @@ def test_a_killed_command_continues(small_files, local, tmp_path, popest):
     )
     refused = popest(*arguments)
     assert (refused.status, "differs from this one in its data" in refused.err) == (2, True)
-    assert popest(*arguments, "--overwrite").json["log_likelihood"] != local["log_likelihood"]
+    assert popest(*arguments, "--overwrite").json["log_likelihood"] != other_seed["log_likelihood"]
 
 
 def test_several_devices_give_the_same_answer(small_files, local):
