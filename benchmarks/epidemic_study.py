@@ -85,7 +85,7 @@ FURTHER_DESIGNS = {
 def estimates_only(data: pd.DataFrame, options: Mapping[str, Any]) -> Mapping[str, Estimate]:
     """The estimates of `epidemic.fit`, without the time spent on its forecast and checks."""
     given = _DEFAULTS | dict(options)
-    settings = dataclasses.replace(checked_settings(given), alone=False)
+    settings = dataclasses.replace(checked_settings(given), alone=False, leading=False)
     layout = Layout(
         population=given["population"], end=given["end"], cumulative=False if "cases" in data else None
     )

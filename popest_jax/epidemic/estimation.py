@@ -80,12 +80,11 @@ def _located(target: Target, series: Series, calibration: bool) -> tuple[Target,
 
 
 def _sampled(target: Target, series: Series, settings: Settings) -> Estimation:
-    # XLA compiles a program on one core, so the sampler's is compiled beside those of the search.
-    jobs: list[Callable[[], Any]] = [
-        partial(_located, target, series, settings.calibration),
-        nuts.compiler(log_density, target, target.coordinates.size, fused=target.fused),
-    ]
-    (target, peaks, peak), _ = thread_map(operator.call, jobs)
+    jobs: list[Callable[[], Any]] = [partial(_located, target, series, settings.calibration)]
+    if settings.leading:
+        # XLA compiles a program on one core, so the sampler's is compiled beside those of the search.
+        jobs.append(nuts.compiler(log_density, target, target.coordinates.size, fused=target.fused))
+    (target, peaks, peak), *_ = thread_map(operator.call, jobs)
     start = max(peaks, key=lambda peak: peak.log_mass)
     posterior = nuts.sample(
         log_density,

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from popest_jax.epidemic.estimation import estimate
+from popest_jax.epidemic.likelihood import padded_length
 from popest_jax.epidemic.pooling import SPREAD_PRIOR_SCALE, pooled
 from popest_jax.epidemic.priors import Prior
 from popest_jax.epidemic.series import Series
@@ -21,6 +23,7 @@ from popest_jax.runtime import thread_map
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
+Job = tuple[Series, Settings]
 
 MOST_GROUPS = 20_000
 
@@ -40,8 +43,8 @@ def fit_groups(
     jobs = {name: attempted(lambda series: (series, settings), series) for name, series in groups.items()}
     fields: dict[str, Any] = {"notes": common["notes"]}
     if pool:
-        jobs, fields = _pooled_jobs(groups, settings, common)
-    results = _each("Fitting groups", lambda job: fit_series(*job, {"notes": (), "provenance": {}}), jobs)
+        jobs, fields = _pooled_jobs(groups, jobs, settings, common)
+    results = _each("Fitting groups", partial(fit_series, common={"notes": (), "provenance": {}}), jobs)
     if all(isinstance(result, InputError) for result in results.values()):
         name, error = next(iter(results.items()))
         raise InputError(f"No group can be fitted. {name}: {error}")
@@ -59,26 +62,37 @@ def fit_groups(
 
 
 def _each(
-    label: str, function: Callable[[Item], Output], items: Mapping[str, Item | PopestError]
+    label: str, function: Callable[[Series, Settings], Output], jobs: Mapping[str, Job | PopestError]
 ) -> dict[str, Output | PopestError]:
-    values = list(items.values())
-    with progress(label, len(values)) as advance:
+    """One series of each padded length goes first, alone, or every thread would compile the same programs."""
+    leaders = {
+        padded_length(len(job[0].counts)): name
+        for name, job in jobs.items()
+        if not isinstance(job, PopestError)
+    }.values()
+    followers = [name for name in jobs if name not in leaders]
+    with progress(label, len(jobs)) as advance:
 
-        def one(item: Item | PopestError) -> Output | PopestError:
-            output = attempted(function, item)
+        def one(name: str) -> tuple[str, Output | PopestError]:
+            output = attempted(
+                lambda job: function(job[0], dataclasses.replace(job[1], leading=name in leaders)), jobs[name]
+            )
             advance(1)
-            return output
+            return name, output
 
-        # The first goes alone, or every thread would compile the same programs.
-        return dict(zip(items, [one(values[0]), *thread_map(one, values[1:])], strict=True))
+        outputs = dict([*map(one, leaders), *thread_map(one, followers)])
+    return {name: outputs[name] for name in jobs}
 
 
 def _pooled_jobs(
-    groups: Mapping[str, Series | PopestError], settings: Settings, common: Mapping[str, Any]
-) -> tuple[dict[str, tuple[Series, Settings] | PopestError], dict[str, Any]]:
+    groups: Mapping[str, Series | PopestError],
+    apart: Mapping[str, Job | PopestError],
+    settings: Settings,
+    common: Mapping[str, Any],
+) -> tuple[dict[str, Job | PopestError], dict[str, Any]]:
     """Each group with its prior from the others, and the fields of the result for them all."""
 
-    def separately(series: Series) -> tuple[np.ndarray, Prior]:
+    def separately(series: Series, settings: Settings) -> tuple[np.ndarray, Prior]:
         found = estimate(build_target(series, settings.models[0], settings)[0], series, settings)
         if found.problem or found.posterior is None:
             raise ConvergenceError(found.problem or "")
@@ -87,7 +101,7 @@ def _pooled_jobs(
         return np.log(draws).ravel(), priors["beta" if "beta" in priors else "R0"]
 
     name = "beta" if "beta" in settings.priors else "R0"
-    first = _each("Fitting groups apart", separately, groups)
+    first = _each("Fitting groups apart", separately, apart)
     fits = {group: found for group, found in first.items() if not isinstance(found, PopestError)}
     if len(fits) < 2:
         errors = [error for error in first.values() if isinstance(error, PopestError)]

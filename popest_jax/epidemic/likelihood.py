@@ -24,6 +24,11 @@ NOISES = ("overdispersed", "multinomial")
 _NEGLIGIBLE_MASS = 1e-25
 
 
+def padded_length(intervals: int) -> int:
+    """Series of the same padded length share their compiled programs."""
+    return max(64, 1 << (intervals - 1).bit_length())
+
+
 class Observations(eqx.Module):
     """What `Model.log_likelihood` takes as data. Build it with `from_counts` or `from_times`.
 
@@ -66,7 +71,7 @@ class Observations(eqx.Module):
             raise InputError("The edges must rise, and number one more than the counts.")
         if (counts < 0).any() or (population is not None and round(np.nansum(counts)) > population):
             raise InputError("Counts must not be negative, nor add up to more than the population.")
-        padding = (0, max(64, 1 << (len(counts) - 1).bit_length()) - len(counts))
+        padding = (0, padded_length(len(counts)) - len(counts))
         reported, counts = np.pad(np.isfinite(counts) * 1.0, padding), np.pad(np.nan_to_num(counts), padding)
         grid: Any = (
             np.pad(edges, padding, "edge") - edges[0],

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from popest_jax.epidemic import solver
 from popest_jax.epidemic.dynamics import Dynamics, Named, change_names
+from popest_jax.epidemic.likelihood import padded_length
 from popest_jax.epidemic.target import Target, logs_in
 from popest_jax.inference.kernels import map_rows
 
@@ -39,7 +40,7 @@ class Track(eqx.Module):
 def track_size(target: Target, ahead: int = 0) -> int:
     """A padded length with room for the future, so that calibration and forecast share one program."""
     size = len(target.counted.counts)
-    return size + max(64, 1 << (ahead - 1).bit_length())
+    return size + padded_length(ahead)
 
 
 def path_draws(target: Target, found: Named, weekdays: Any, intervals: int) -> dict[str, np.ndarray]:

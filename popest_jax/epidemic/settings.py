@@ -21,7 +21,12 @@ _SAME = {"R0": "beta", "infectious_period": "gamma", "latent_period": "sigma"}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`noise` and `reporting` are None where the data decide their default."""
+    """`noise` and `reporting` are None where the data decide their default.
+
+    Attributes:
+        alone: whether this is the only series, which then has all the cores and keeps all its draws.
+        leading: whether no series like it has been fitted yet, so that its programs need compiling.
+    """
 
     models: tuple[Dynamics, ...]
     method: str
@@ -42,6 +47,7 @@ class Settings:
     level: float
     date_order: str | None = None
     alone: bool = True
+    leading: bool = True
 
 
 def checked_settings(given: Mapping[str, Any]) -> Settings:

@@ -1,5 +1,6 @@
 """From a series and the options to the density: which parameters are free, and their priors."""
 
+import functools
 import math
 from typing import Any
 
@@ -139,18 +140,21 @@ def _priors(
     priors, texts = {}, {}
     for name in free:
         stated = _PERIODS[name] if _PERIODS.get(name) in settings.priors else name
+        key, (low, high) = "total" if name in ("N", "reporting") else name, ranges.get(name, (0.0, math.inf))
         if stated in settings.priors:
-            distribution, texts[stated] = settings.priors[stated], settings.prior_texts[stated]
+            texts[stated] = settings.prior_texts[stated]
+            priors[key] = prior_from(settings.priors[stated], name, low, high, reciprocal=stated != name)
         elif name == "N":
             texts[name] = "proportional to 1/N"
-            continue
         else:
             texts[name] = _default_prior(name, series, dynamics)
-            distribution = parse_distribution(texts[name])
-        low, high = ranges.get(name, (0.0, math.inf))
-        key = "total" if name in ("N", "reporting") else name
-        priors[key] = prior_from(distribution, name, low, high, reciprocal=stated != name)
+            priors[key] = _written_prior(texts[name], name, low, high)
     return priors, texts
+
+
+@functools.lru_cache(maxsize=1024)
+def _written_prior(text: str, name: str, low: float, high: float) -> Prior:
+    return prior_from(parse_distribution(text), name, low, high)
 
 
 def _default_prior(name: str, series: Series, dynamics: Dynamics) -> str:
