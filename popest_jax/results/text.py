@@ -4,6 +4,7 @@ import math
 import re
 import shutil
 import textwrap
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 NOT_CONVERGED = "NOT CONVERGED: the figures below are for diagnosis only."
 PRINTED_ROWS = 60
 
+_MANY_ESTIMATES = 20
 _YEAR_COLUMNS = ("time", "year")
 
 
@@ -52,6 +54,11 @@ def format_table(frame: pd.DataFrame, most: int) -> tuple[list[str], list[list[s
     frame = flat(frame.head(most))
     header = [str(name) for name in frame.columns]
     rows = [list(map(format_cell, row, header)) for row in frame.astype(object).to_numpy().tolist()]
+    # Beside its quantity a limit needs no more of a name, and the table then fits a terminal.
+    header = [
+        re.sub(r".+_(lower|upper)$", r"\1", name) if name.rpartition("_")[0] in header else name
+        for name in header
+    ]
     return header, rows, [dtype.kind in "iuf" for dtype in frame.dtypes]
 
 
@@ -74,11 +81,20 @@ def title(name: str) -> str:
     return name.replace("_", " ").capitalize()
 
 
+def estimates_lead(result: "Result") -> bool:
+    """A long list of coefficients would bury the tables that hold the answer."""
+    return len(result.estimates) <= _MANY_ESTIMATES or not result.shown
+
+
 def model_facts(result: "Result") -> dict[str, str]:
     """The parts of the model that are set, and how well it fits."""
     fit = {"log_likelihood": result.log_likelihood, "parameters": result.n_parameters, "aic": result.aic}
-    cells = {name: format_cell(value, name) for name, value in {**result.model, **fit}.items()}
-    return {name.replace("_", " "): cell for name, cell in cells.items() if cell not in ("-", "none", "")}
+    cells = {}
+    for name, value in {**result.model, **fit}.items():
+        parts = value.items() if isinstance(value, Mapping) else [(None, value)]
+        for key, part in parts:
+            cells[name.replace("_", " ") + (f" ({key})" if key else "")] = format_cell(part, name)
+    return {name: cell for name, cell in cells.items() if cell not in ("-", "none", "")}
 
 
 def all_notes(result: "Result") -> list[str]:
@@ -106,9 +122,9 @@ def render(result: "Result") -> str:
 
     blocks = [] if result.converged or result.failures else [NOT_CONVERGED]
     blocks.append(wrap(result.headline))
-    if len(summary := result.summary()):
-        blocks.append(render_table(summary, most=1000))
-    blocks += [f"{title(name)}\n{render_table(result.tables[name])}" for name in result.shown]
+    estimates = [render_table(summary, most=1000)] if len(summary := result.summary()) else []
+    shown = [f"{title(name)}\n{render_table(result.tables[name])}" for name in result.shown]
+    blocks += estimates + shown if estimates_lead(result) else shown + estimates
     if facts := model_facts(result):
         blocks.append("\n".join(["Model", *(wrap(f"{name}: {cell}", "  ") for name, cell in facts.items())]))
     if notes := all_notes(result):

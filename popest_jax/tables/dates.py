@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Shaped
 
+from popest_jax.tables.numbers import narrowed
+
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 
 _MONTHS = {
@@ -21,12 +23,14 @@ _MONTHS = {
 _WEEKDAY = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*\b")
 _CLOCK = re.compile(r"[ t:]+(\d{1,2}):(\d\d)(?::(\d\d(?:\.\d+)?))?\s*([ap]m)?\s*(?:z|utc|[-+]\d\d:?\d\d)?$")
 _ISO_WEEK = re.compile(r"(\d{4})-?w(\d{1,2})")
+_UNITS = re.compile("[年月日년월일]")
 _COMPACT = re.compile(r"(\d{4})(\d\d)(\d\d)")
 
 
 def parse_dates(spellings: pd.Index, order: str) -> Shaped[np.ndarray, " spelling"]:
     """The datetime64 of each spelling under one order, or NaT where it is not a date."""
-    return np.array([_parse(spelling.lower(), order) for spelling in spellings], dtype="datetime64[s]")
+    texts = narrowed(spellings.astype("str")).str.lower()
+    return np.array([_parse(text, order) for text in texts], dtype="datetime64[s]")
 
 
 def _parse(text: str, order: str) -> datetime.datetime | None:
@@ -45,7 +49,7 @@ def _parse(text: str, order: str) -> datetime.datetime | None:
 
 
 def _calendar_day(text: str, order: str) -> datetime.datetime:
-    text = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", _WEEKDAY.sub("", text))
+    text = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", _WEEKDAY.sub("", _UNITS.sub(" ", text)))
     compact = _COMPACT.fullmatch(text)
     parts = list(compact.groups()) if compact else re.findall(r"\d+|[^\W\d]+", text)
     first, second, third = parts

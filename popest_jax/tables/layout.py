@@ -17,7 +17,7 @@ SAMPLE_ROWS = 200
 # The comma comes late because it also serves as a decimal mark.
 _SEPARATORS = ("\t", ";", "|", ",")
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
-_FOOTER = re.compile(r"(?i)(#|\*|(grand )?(totals?|sum)\W*$|(sources?|notes?)\s*:)")
+_FOOTER = re.compile(r"(?i)(#|\*|```|(grand )?(totals?|sum)\W*$|(sources?|notes?)\s*:)")
 
 
 def split_sample(text: str, separator: str) -> list[list[str]]:

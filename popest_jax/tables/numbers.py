@@ -9,6 +9,12 @@ from jaxtyping import Float
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "nat", ".")
 
 _SPACES = " '\u2019\u00a0\u202f\u2009"
+_NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x2212: ord("-")}
+
+
+def narrowed(spellings: pd.Index) -> pd.Index:
+    """With the full-width digits and signs of East Asian keyboards, and the minus sign, as ASCII."""
+    return spellings if spellings.str.isascii().all() else spellings.str.translate(_NARROW)
 
 
 def parse_numbers(spellings: pd.Index, decimal: str) -> Float[np.ndarray, " spelling"]:
@@ -18,7 +24,7 @@ def parse_numbers(spellings: pd.Index, decimal: str) -> Float[np.ndarray, " spel
     # Groups of two before the last are the Indian lakh and crore.
     whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}})"
     pattern = rf"[-+]?(?:{whole}(?:{mark}[0-9]*)?|{mark}[0-9]+)(?:[eE][-+]?[0-9]+)?"
-    text = pd.Series(spellings, dtype="str").str.replace("\u2212", "-")
+    text = pd.Series(narrowed(spellings.astype("str")))
     plain = text.where(text.str.fullmatch(pattern)).str.replace(group, "", regex=True)
     plain = plain.str.replace(decimal, ".")
     values = plain.where(plain.str.count(r"\.") < 2).astype(float).to_numpy()

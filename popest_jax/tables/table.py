@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from popest_jax.errors import InputError, first_few, unknown
 from popest_jax.tables.dates import DATE_ORDERS, parse_dates
-from popest_jax.tables.numbers import MISSING, parse_numbers
+from popest_jax.tables.numbers import MISSING, narrowed, parse_numbers
 
 _YES = ("1", "yes", "y", "true", "t", "x", "\u2713", "\u2714")
 _NO = ("0", "no", "n", "false", "f")
@@ -269,4 +269,4 @@ def _is_missing(spellings: pd.Index) -> Bool[np.ndarray, " spelling"]:
 
 
 def _indicator_words(spellings: pd.Index) -> pd.Index:
-    return spellings.str.lower().str.replace(r"^([01])[.,]0+$", r"\1", regex=True)
+    return narrowed(spellings).str.lower().str.replace(r"^([01])[.,]0+$", r"\1", regex=True)

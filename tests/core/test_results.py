@@ -58,6 +58,16 @@ def test_printing():
     assert describe(ESTIMATES["N"], 0.9) == "1,235 (90% interval from 1,000, with no upper limit)"
 
 
+def test_many_coefficients_follow_the_tables_that_hold_the_answer():
+    table = pd.DataFrame({"present": [5], "present_lower": [4], "other_upper": [6]})
+    many = {f"b{place}": Estimate(1.0) for place in range(30)}
+    for estimates, leads in ((ESTIMATES, True), (many, False)):
+        result = make(estimates=estimates, tables={"years": table}, shown=["years"])
+        for page in (str(result), result._repr_html_()):
+            assert (page.index("quantity") < page.index("Years")) == leads
+    assert "present  lower  other_upper" in str(result)
+
+
 def test_users_text_stays_text(tmp_path):
     make().write(tmp_path)
     for page in ((tmp_path / "report.html").read_text(), make()._repr_html_()):
