@@ -84,7 +84,7 @@ def fit(
 @app.command()
 def apply(
     data: common.Data,
-    model: Annotated[Path, _option("FILE", "A model that `fit --save-model` wrote.")],
+    fitted: Annotated[Path, _option("FILE", "A model that `fit --save-model` wrote.")],
     breakdown: Breakdown = None,
     profile: Profile = None,
     decode: Decode = None,

@@ -5,12 +5,11 @@ The ordinary bootstrap is its special case with one subset that holds everyone.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from popest_jax.inference.checkpoints import Arrays, Checkpoints
 from popest_jax.inference.directions import LBFGS, Matrix, Vector
@@ -23,80 +22,16 @@ from popest_jax.inference.partitioned import (
     derivatives,
     side_by_side,
 )
-from popest_jax.inference.wald import normal_quantile, uncertainty
+from popest_jax.inference.spread import MOST_STRAY, Little
+from popest_jax.inference.wald import uncertainty
 from popest_jax.inference.workers import Workers
 from popest_jax.progress import progress
 
-_EXPONENT = 0.7
 # Resamples in one call. It fixes the compiled shape and the random streams, so no device may change it.
 _BLOCK = 50
 # A search stops when, on average, each parameter is within 0.02 standard errors. It then takes one more step.
 _TOLERANCE_PER_PARAMETER = 4e-4
-# A unit that would carry this share of a subset's information about a quantity is not left to chance.
-_INFLUENTIAL_SHARE = 0.1
-# How far a subset's standard error, or a limit's distance, may stray from what the curvature leads one to
-# expect.
-_MOST_STRAY = 4.0
-_MOST_FAILED = 0.05
 _LONGEST_GUESS = 1.0
-
-
-class Subset(NamedTuple):
-    """Positions of units, and weights that add up to the size of the full data."""
-
-    units: Int[np.ndarray, " member"]
-    weights: Float[np.ndarray, " member"]
-
-
-class Little(NamedTuple):
-    """Resample estimates minus their subset's own (NaN if not converged), and that subset's covariance."""
-
-    deviations: Float[np.ndarray, "resample parameter"]
-    covariance: Float[np.ndarray, "parameter parameter"]
-
-
-class Spread(NamedTuple):
-    """Distances from the estimate to the limits, NaN where resampling gives none that can be trusted."""
-
-    lower: Float[np.ndarray, " quantity"]
-    upper: Float[np.ndarray, " quantity"]
-    standard_error: Float[np.ndarray, " quantity"]
-    sound: Bool[np.ndarray, "subset quantity"]
-
-
-def subset_size(total: int, subsets: int) -> int:
-    return int(min(total**_EXPONENT, total / subsets))
-
-
-def draw_subsets(
-    counts: Float[np.ndarray, " unit"],
-    subsets: int,
-    seed: int,
-    influence: Float[np.ndarray, " unit"] | None = None,
-) -> list[Subset]:
-    """Disjoint random subsets of the individuals, of whom each unit holds `counts`.
-
-    `influence` is the largest share that one individual of a unit has in the variance of any quantity. Units
-    with a large share, as in a rare category, join every subset under their own weight, so none lacks them.
-    """
-    total = int(counts.sum())
-    size = subset_size(total, subsets)
-    always = np.zeros(0, int)
-    if influence is not None:
-        always = np.flatnonzero(influence > _INFLUENTIAL_SHARE * size / total)
-        always = always[np.argsort(-influence[always], kind="stable")]
-        always = always[np.cumsum(counts[always]) <= size]
-    others = counts.astype(np.int64)
-    others[always] = 0
-    ends = np.cumsum(others)
-    size = min(size, ends[-1] // subsets)
-    drawn = np.random.default_rng([seed, 1]).choice(ends[-1], (subsets, size), replace=False)
-    found = []
-    for individuals in drawn:
-        units, times = np.unique(np.searchsorted(ends, individuals, side="right"), return_counts=True)
-        weights = np.concatenate([times * ends[-1] / size, counts[always]])
-        found.append(Subset(np.concatenate([units, always]), weights))
-    return found
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -196,7 +131,7 @@ def _little(
         return np.full((replicates, len(own)), np.nan), np.full_like(information, np.nan)
     values, vectors = np.linalg.eigh(basis.T @ information @ basis)
     axes = basis @ vectors
-    steps = axes / np.sqrt(np.maximum(values, _MOST_STRAY**-2))
+    steps = axes / np.sqrt(np.maximum(values, MOST_STRAY**-2))
     effects = steps @ steps.T @ scores
     blocks = [
         _resample(log_likelihood, own, steps, [*stream, block], count, sample, effects)
@@ -257,42 +192,3 @@ def ordinary_bootstrap(
     keys = [["resamples", block, size, seed] for block, size in enumerate(sizes)]
     blocks = _collect("Resamples", checkpoints.each(keys, compute), len(keys))
     return [Little(np.concatenate([arrays[0] for arrays in blocks]), uncertainty(information).covariance)]
-
-
-def central_quantiles(draws: Float[np.ndarray, "draw *shape"], level: float) -> Float[np.ndarray, "2 *shape"]:
-    """With 100 draws NumPy's default quantiles span 94% where 95% is asked; these do not fall short."""
-    if len(draws) * (1 - level) < 2:
-        # So few draws never reach the tails, and their extremes would be too close together.
-        reach = normal_quantile(level) * draws.std(axis=0, ddof=1)
-        return draws.mean(axis=0) + np.stack([-reach, reach])
-    return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0, method="normal_unbiased")
-
-
-def spread(
-    littles: Sequence[Little],
-    jacobian: Float[np.ndarray, "quantity parameter"],
-    standard_errors: Float[np.ndarray, " quantity"],
-    level: float,
-) -> Spread:
-    """Average the subsets' quantiles of linear quantities, whose full-data `standard_errors` are the check.
-
-    A subset does not count for a quantity that it determines far worse or better than the full data do, or
-    whose resamples run off to a probability of 0 or 1. At least half the subsets must count.
-    """
-    figures = np.zeros((len(littles), 3, len(jacobian)))
-    sound = np.zeros((len(littles), len(jacobian)), bool)
-    for subset, (deviations, covariance) in enumerate(littles):
-        failed = np.isnan(deviations).any(axis=1)
-        if failed.mean() > _MOST_FAILED:
-            continue
-        draws = deviations[~failed] @ jacobian.T
-        limits = central_quantiles(draws, level)
-        own = np.sqrt(np.einsum("qp,qp->q", jacobian @ covariance, jacobian))
-        figures[subset] = [*limits, draws.std(axis=0, ddof=1)]
-        alike = (own < _MOST_STRAY * standard_errors) & (standard_errors < _MOST_STRAY * own)
-        sound[subset] = alike & (np.abs(limits).max(axis=0) < _MOST_STRAY * normal_quantile(level) * own)
-    counted = sound.sum(axis=0)
-    means = (figures * sound[:, None]).sum(axis=0) / np.maximum(counted, 1)
-    trusted = (2 * counted >= len(littles)) & (2 * means[2] > standard_errors)
-    lower, upper, standard_error = np.where(trusted, means, np.nan)
-    return Spread(lower, upper, standard_error, sound)

@@ -6,29 +6,25 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 import jax
-import numpy as np
 
-from popest_jax.errors import ConvergenceError, EstimationError, InputError
+from popest_jax.errors import InputError
 from popest_jax.files import PathLike, check_folder
 from popest_jax.inference.checkpoints import Checkpoints
-from popest_jax.inference.partitioned import Partitioned
-from popest_jax.inference.workers import Workers, open_workers
+from popest_jax.inference.workers import open_workers
 from popest_jax.options import LEVEL, SEED, check_level, check_seed
-from popest_jax.register import outputs, wording
+from popest_jax.register import outputs
 from popest_jax.register.disclosure import Disclosure
-from popest_jax.register.engine import weighted_log_likelihood
-from popest_jax.register.estimate import Found, estimate
 from popest_jax.register.findings import Reading
 from popest_jax.register.fitted import FittedModel, ModelLike, as_model, save
-from popest_jax.register.intervals import infer
 from popest_jax.register.panel import Panel
 from popest_jax.register.plan import Plan, check_outputs, check_precision
-from popest_jax.register.prepare import Prepared, prepare
+from popest_jax.register.prepare import prepare
 from popest_jax.register.probabilities import Profile
-from popest_jax.register.reduced import compare_models, reduced_specs
+from popest_jax.register.reduced import reduced_specs
+from popest_jax.register.run import run
 from popest_jax.register.spec import SpecLike, as_spec
 from popest_jax.register.steps import People
-from popest_jax.results import Estimate, Result, provenance
+from popest_jax.results import Result, provenance
 from popest_jax.tables import Data, read_table
 
 
@@ -105,87 +101,15 @@ def fit(
         store = Checkpoints(None if out is None else Path(out) / "checkpoints", subject, settings, overwrite)
         options = plan.to_dict() | wanted.to_dict() | {"compare": compare, "precision": precision}
         origin |= {"options": options, "spec": spec.to_dict()}
-        result = _fit(prepared, reading, plan, wanted, compare, workers, store, origin)
+        result = run(prepared, reading, plan, wanted, compare, workers, store, origin)
     if save_model is not None:
         save(result, save_model)
     return result.write(out)
 
 
-def _fit(
-    prepared: Prepared,
-    reading: Reading,
-    plan: Plan,
-    wanted: outputs.Wanted,
-    compare: bool,
-    workers: Workers,
-    store: Checkpoints,
-    origin: dict[str, object],
-) -> Result:
-    assert plan.starts
-    whole = Partitioned(weighted_log_likelihood, workers.share(prepared.partitions), workers)
-    found = estimate(prepared, whole, plan.starts, plan.seed, store, exact=plan.needs_hessian)
-    if not found.optimum.converged:
-        raise _not_converged(prepared, found, plan, reading.notes, origin)
-    inference = infer(prepared, whole, found, plan, store)
-    model = dataclasses.replace(inference.model, provenance=origin)
-    sampled = inference.posterior
-    if sampled is not None and not sampled.converged:
-        wanted = dataclasses.replace(wanted, decode=None)
-    try:
-        tables, notes, _ = outputs.tabulate(prepared, reading, model, wanted, plan.level, plan.seed, workers)
-    except EstimationError as error:
-        raise EstimationError(" ".join([str(error), *inference.notes[:1]])) from error
-    if compare:
-        full = (found.optimum.value, inference.n_parameters)
-        tables |= compare_models(prepared.people, full, tables, plan.seed, workers, store, wanted.disclosure)
-    if found.agreeing_starts == 1 < plan.starts:
-        notes.insert(
-            0,
-            f"Only one of {plan.starts} starts reached this optimum, so a better one may exist. Raise "
-            "--starts.",
-        )
-    result = outputs.assemble(
-        model,
-        tables,
-        inference.estimates,
-        plan.level,
-        log_likelihood=found.optimum.value,
-        n_parameters=inference.n_parameters,
-        notes=[*inference.notes, *notes, *reading.notes],
-        details={"interval": plan.interval or "posterior", **(sampled.details() if sampled else {})},
-        posterior=sampled.draws() if sampled else {},
-    )
-    return sampled.checked(result) if sampled else result
-
-
-def _not_converged(
-    prepared: Prepared, found: Found, plan: Plan, notes: list[str], origin: dict[str, object]
-) -> ConvergenceError:
-    structure = prepared.structure
-    values = structure.to_user @ found.optimum.params
-    result = Result(
-        family="register",
-        headline="The fit did not converge.",
-        model=wording.model_facts(structure.spec),
-        estimates={name: Estimate(float(value)) for name, value in zip(structure.names, values, strict=True)},
-        level=plan.level,
-        converged=False,
-        log_likelihood=found.optimum.value,
-        n_parameters=len(values),
-        notes=notes,
-        provenance=origin,
-    )
-    furthest = structure.names[int(np.abs(found.optimum.params).argmax())]
-    return ConvergenceError(
-        f"The fit did not converge; {furthest} had moved furthest. Simplify the formulas, use fewer "
-        "classes, or raise --starts.",
-        result,
-    )
-
-
 def apply(
     data: Data,
-    model: ModelLike,
+    fitted: ModelLike,
     *,
     breakdown: str | Sequence[str] | None = None,
     profile: Profile | Sequence[Profile] | None = None,
@@ -203,16 +127,12 @@ def apply(
 ) -> Result:
     """Count and decode other data, such as next year's extract, with a model as it was fitted.
 
-    `model` is a result of `fit`, a `FittedModel` or a saved model's path. The options are those of `fit`.
+    `fitted` is a result of `fit`, a `FittedModel` or a saved model's path. The options are those of `fit`.
     """
     check_folder(out)
-    check_outputs([data, model], {"--decode": decode, "--leave-out": leave_out})
-    fitted, precision, seed, level = (
-        as_model(model),
-        check_precision(precision),
-        check_seed(seed),
-        check_level(level),
-    )
+    check_outputs([data, fitted], {"--decode": decode, "--leave-out": leave_out})
+    fitted, precision = as_model(fitted), check_precision(precision)
+    seed, level = check_seed(seed), check_level(level)
     wanted = outputs.wanted_outputs(
         fitted.spec, breakdown, profile, decode, leave_out, Disclosure(min_cell, round_to)
     )

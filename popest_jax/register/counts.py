@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from popest_jax.inference.blb import central_quantiles
+from popest_jax.inference.spread import central_quantiles
 from popest_jax.inference.workers import Workers
 from popest_jax.progress import progress
 from popest_jax.register import tallies

@@ -69,9 +69,9 @@ def as_model(model: ModelLike) -> FittedModel:
     )
 
 
-def save(model: FittedModel | Result, path: files.PathLike) -> None:
+def save(fitted: FittedModel | Result, path: files.PathLike) -> None:
     """Write a fitted model as JSON."""
-    fitted = as_model(model)
+    fitted = as_model(fitted)
     structure = fitted.structure
     content = {
         "format": FORMAT,

@@ -1,5 +1,6 @@
 """The uncertainty of the coefficients: by resampling, from the curvature, or from the posterior."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +13,8 @@ from popest_jax.inference import blb
 from popest_jax.inference.checkpoints import Checkpoints
 from popest_jax.inference.partitioned import Partitioned, Sample, Scores
 from popest_jax.inference.rounds import Matrix, positive
+from popest_jax.inference.spread import Little, spread_of
+from popest_jax.inference.subsets import draw_subsets
 from popest_jax.inference.wald import Uncertainty, uncertainty, wald_estimate
 from popest_jax.register.engine import Params, weighted_log_likelihood
 from popest_jax.register.estimate import Found, influence_matrix
@@ -20,6 +23,7 @@ from popest_jax.register.parameters import Structure, Vector
 from popest_jax.register.plan import Plan
 from popest_jax.register.prepare import Prepared, everyone, weighted_samples
 from popest_jax.results import Estimate
+from popest_jax.runtime import preferring_cpu
 
 if TYPE_CHECKING:
     from popest_jax.inference.nuts import Posterior
@@ -30,6 +34,8 @@ _KEPT_DRAWS = 500
 _THIN_SHARE = 0.1
 _EDGE_LOGIT = 7.0
 PRIOR_SCALE = 2.5
+# Person-years from which one gradient at a time is quicker on a GPU than on a CPU core.
+_WORTH_AN_ACCELERATOR = 30_000
 
 
 class Inference(NamedTuple):
@@ -56,13 +62,13 @@ def infer(
         )
         littles = _resample(prepared, whole, found, scores, plan, checkpoints)
         errors = curvature.standard_errors(structure.to_user)
-        spread = blb.spread(littles, structure.to_user, errors, plan.level)
-        by_curvature = np.isnan(spread.lower) | _thin(scores)
+        limits = spread_of(littles, structure.to_user, errors, plan.level)
+        by_curvature = np.isnan(limits.lower) | _thin(scores)
         estimates = [
             Estimate(*map(float, (value, value + min(lower, 0), value + max(upper, 0), error)))
-            for value, lower, upper, error in zip(values, *spread[:3], strict=True)
+            for value, lower, upper, error in zip(values, *limits[:3], strict=True)
         ]
-        draws = _pooled(littles, np.all(spread.sound[:, ~by_curvature], axis=1) & ~by_curvature.all(), params)
+        draws = _pooled(littles, np.all(limits.sound[:, ~by_curvature], axis=1) & ~by_curvature.all(), params)
         if not found.exact and (not len(draws) or (by_curvature & np.isfinite(errors)).any()):
             curvature = uncertainty(checkpoints.once("hessian", lambda: (whole.information(params),))[0])
         notes = _resampling_notes(structure, littles, by_curvature & np.isfinite(errors))
@@ -80,7 +86,7 @@ def infer(
 
 def _resample(
     prepared: Prepared, whole: Partitioned, found: Found, scores: Scores, plan: Plan, checkpoints: Checkpoints
-) -> list[blb.Little]:
+) -> list[Little]:
     at = (found.optimum.params, found.optimum.information)
     shared: dict[str, Any] = {
         "replicates": plan.replicates,
@@ -93,7 +99,7 @@ def _resample(
     influence = [
         values[0, : len(members)] for values, members in zip(scores.by_unit, prepared.members, strict=True)
     ]
-    subsets = blb.draw_subsets(prepared.people.counts, plan.subsets, plan.seed, np.concatenate(influence))
+    subsets = draw_subsets(prepared.people.counts, plan.subsets, plan.seed, np.concatenate(influence))
     samples = partial(weighted_samples, prepared, subsets)
     return blb.little_bootstraps(weighted_log_likelihood, samples, *at, subsets=plan.subsets, **shared)
 
@@ -103,7 +109,7 @@ def _thin(scores: Scores) -> Bool[np.ndarray, " parameter"]:
     return scores.by_quantity > _THIN_SHARE * variance
 
 
-def _pooled(littles: list[blb.Little], sound: Bool[np.ndarray, " subset"], params: Vector) -> np.ndarray:
+def _pooled(littles: list[Little], sound: Bool[np.ndarray, " subset"], params: Vector) -> np.ndarray:
     """Resample estimates from each trusted subset in turn, or none if such subsets are few."""
     if 2 * sound.sum() < len(sound):
         return np.zeros((0, len(params)))
@@ -128,7 +134,7 @@ def _named(structure: Structure, mask: Bool[np.ndarray, " parameter"]) -> str:
     return first_few([structure.names[place] for place in np.flatnonzero(mask)], limit=12)
 
 
-def _resampling_notes(structure: Structure, littles: list[blb.Little], replaced: np.ndarray) -> list[str]:
+def _resampling_notes(structure: Structure, littles: list[Little], replaced: np.ndarray) -> list[str]:
     failed = np.concatenate([np.isnan(little.deviations).any(axis=1) for little in littles])
     notes = [f"{failed.sum():,} of {len(failed):,} resamples did not converge, and are left out."] * bool(
         failed.any()
@@ -202,9 +208,10 @@ def _from_posterior(prepared: Prepared, found: Found, plan: Plan) -> Inference:
     # One Newton step from the maximum of the likelihood to that of the posterior.
     start = covariance @ information @ optimum.params
     sampling: dict[str, Any] = {"chains": plan.chains, "draws": plan.draws, "seed": plan.seed}
-    posterior = nuts.sample(
-        _log_posterior, everyone(prepared), start, quantities, covariance=covariance, **sampling
-    )
+    with preferring_cpu() if prepared.people.lengths.sum() < _WORTH_AN_ACCELERATOR else nullcontext():
+        posterior = nuts.sample(
+            _log_posterior, everyone(prepared), start, quantities, covariance=covariance, **sampling
+        )
     draws = ordered(posterior.positions)
     kept = draws[np.linspace(0, len(draws) - 1, min(len(draws), _KEPT_DRAWS)).astype(int)]
     curvature = uncertainty(optimum.information)

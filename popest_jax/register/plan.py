@@ -9,7 +9,7 @@ from typing import Any
 from popest_jax import options
 from popest_jax.errors import InputError
 from popest_jax.files import PathLike
-from popest_jax.inference.blb import subset_size
+from popest_jax.inference.subsets import subset_size
 from popest_jax.options import check_choice, check_count
 from popest_jax.register.estimate import default_starts
 from popest_jax.register.parameters import Structure

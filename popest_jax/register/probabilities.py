@@ -12,7 +12,7 @@ import pandas as pd
 from jaxtyping import Array, Float
 
 from popest_jax.errors import InputError, first_few, unknown
-from popest_jax.inference.blb import central_quantiles
+from popest_jax.inference.spread import central_quantiles
 from popest_jax.inference.wald import normal_quantile
 from popest_jax.options import LEVEL, check_level, repeated
 from popest_jax.register.design import Basis, Scored
@@ -32,13 +32,13 @@ _COLUMNS = ["probability", "profile", "estimate", "lower", "upper"]
 
 @in_float64
 def predict(
-    model: ModelLike, profile: Profile | Sequence[Profile] = (), *, level: float = LEVEL
+    fitted: ModelLike, profile: Profile | Sequence[Profile] = (), *, level: float = LEVEL
 ) -> pd.DataFrame:
     """Every fitted probability at each profile, such as `{"female": 1, "age": 40}` or `"female=1,age=40"`.
 
     A formula is left out where it has no value, as for the registers in the year of entry.
     """
-    fitted, level = as_model(model), check_level(level)
+    fitted, level = as_model(fitted), check_level(level)
     rows = []
     for given in parse_profiles(profile) or [{}]:
         label = ", ".join(f"{name}={value}" for name, value in given.items())

@@ -8,6 +8,8 @@ from popest_jax.inference import blb
 from popest_jax.inference.checkpoints import Checkpoints
 from popest_jax.inference.partitioned import Partitioned, Sample
 from popest_jax.inference.rounds import FOR_HESSIAN, maximize_in_rounds
+from popest_jax.inference.spread import central_quantiles, spread_of
+from popest_jax.inference.subsets import draw_subsets
 from popest_jax.inference.workers import open_workers
 
 PEOPLE, RARE = 50_000, 60
@@ -60,7 +62,7 @@ def test_the_optimum_information_and_scores_are_exact(problem):
 
 def spread(problem, influence):
     data, found, errors, _ = problem
-    subsets = blb.draw_subsets(np.ones(PEOPLE), 20, 0, influence)
+    subsets = draw_subsets(np.ones(PEOPLE), 20, 0, influence)
     with jax.enable_x64(True), open_workers() as workers:
         littles = blb.little_bootstraps(
             log_likelihood,
@@ -73,7 +75,7 @@ def spread(problem, influence):
             workers=workers,
             checkpoints=Checkpoints(),
         )
-    return blb.spread(littles, np.eye(3), errors, 0.95)
+    return spread_of(littles, np.eye(3), errors, 0.95)
 
 
 def test_widths_are_right_even_for_a_category_that_most_subsets_would_lack(problem):
@@ -87,10 +89,10 @@ def test_subsets_that_lack_a_category_give_no_interval_for_it(problem):
 
 
 def test_subsets_are_disjoint_and_weigh_as_much_as_the_data():
-    subsets = blb.draw_subsets(np.ones(10_000), 5, 0)
+    subsets = draw_subsets(np.ones(10_000), 5, 0)
     units = np.concatenate([subset.units for subset in subsets])
     assert len(set(units)) == len(units) == 5 * int(10_000**0.7)
-    for subset in subsets + blb.draw_subsets(np.full(50, 200.0), 5, 0):
+    for subset in subsets + draw_subsets(np.full(50, 200.0), 5, 0):
         assert subset.weights.sum() == pytest.approx(10_000)
 
 
@@ -110,5 +112,5 @@ def test_resamples_under_vmap_match_those_in_turn(problem, float64):
 
 @pytest.mark.parametrize("count", [10, 100])
 def test_quantiles_of_few_draws_are_not_too_close(count):
-    lower, upper = blb.central_quantiles(np.random.default_rng(2).normal(size=(count, 20_000)), 0.95)
+    lower, upper = central_quantiles(np.random.default_rng(2).normal(size=(count, 20_000)), 0.95)
     assert np.mean(upper - lower) == pytest.approx(3.92, rel=0.035)

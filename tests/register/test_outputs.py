@@ -116,7 +116,7 @@ def test_a_saved_model_applies_to_the_next_year(small, small_fit, tmp_path, pope
     assert register.load(tmp_path / "m.json").coefficients == pytest.approx(
         dict(earlier.summary()["estimate"])
     )
-    applied = popest("register", "apply", small_files[0], "--model", tmp_path / "m.json", "--json").json
+    applied = popest("register", "apply", small_files[0], "--fitted", tmp_path / "m.json", "--json").json
     present = applied["population"][-1]["present"]
     assert present["lower"] < small_fit.tables["population"]["present"].iloc[-1] < present["upper"]
     assert applied["provenance"]["fitted_to"] != applied["provenance"]["input"]
