@@ -1,18 +1,13 @@
 """Run the product beside its peers: `python -m benchmarks [NAME ...]`, such as `multilist` or `gradient`."""
 
 import importlib
-import platform
 import sys
 
 import jax
 import pandas as pd
-import psutil
 
-from benchmarks.harness import Comparison, Skipped, Timing
+from benchmarks.harness import FAMILIES, Comparison, Skipped, Timing, describe_machine
 from popest_jax.results.text import render_table
-from popest_jax.runtime import core_count
-
-FAMILIES = ("multilist", "epidemic", "register")
 
 
 def _row(found: Comparison) -> dict[str, object]:
@@ -39,11 +34,7 @@ def _row(found: Comparison) -> dict[str, object]:
 
 def main(wanted: list[str]) -> None:
     jax.config.update("jax_enable_x64", True)
-    print(
-        f"{platform.machine()} {platform.system()}, {core_count()} cores, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, device {jax.devices()[0].device_kind}, "
-        f"Python {platform.python_version()}, JAX {jax.__version__}"
-    )
+    print(describe_machine())
     rows = []
     for family in FAMILIES:
         for job in importlib.import_module(f"benchmarks.{family}_speed").JOBS:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import platform
 import shutil
 import statistics
 import subprocess
@@ -16,6 +17,9 @@ from typing import Any, NamedTuple
 import jax
 import psutil
 
+from popest_jax.runtime import core_count
+
+FAMILIES = ("multilist", "epidemic", "register")
 POPEST = (sys.executable, "-m", "popest_jax.cli")
 
 
@@ -48,6 +52,14 @@ class Finished(NamedTuple):
     seconds: float
     peak_bytes: int
     output: str
+
+
+def describe_machine() -> str:
+    return (
+        f"{platform.machine()} {platform.system()}, {core_count()} cores, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, device {jax.devices()[0].device_kind}, "
+        f"Python {platform.python_version()}, JAX {jax.__version__}"
+    )
 
 
 def time_call(call: Callable[[], Any], seconds: float = 1.0) -> tuple[Timing, Any]:
