@@ -22,6 +22,9 @@ from popest_jax.runtime import core_count
 FAMILIES = ("multilist", "epidemic", "register")
 POPEST = (sys.executable, "-m", "popest_jax.cli")
 
+# A GPU must have room for the commands that this process starts.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 
 class Skipped(Exception):
     """A peer or a data set is not installed. The message says which."""

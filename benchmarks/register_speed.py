@@ -1,10 +1,6 @@
-"""The register family beside dynamax and R's `marked`.
-
-`python -m benchmarks.register_speed` runs the whole command at the national size and at ten times that.
-"""
+"""The register family beside dynamax and R's `marked`."""
 
 import functools
-import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,18 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from benchmarks.harness import POPEST, Comparison, Finished, Skipped, Timing, run_r, time_call, time_command
+from benchmarks.harness import POPEST, Comparison, Skipped, Timing, run_r, time_call, time_command
+from benchmarks.register_scale import PEOPLE, prepared_at_truth, run_command
 from popest_jax import register
 from popest_jax.inference.partitioned import Partitioned
 from popest_jax.inference.workers import open_workers
 from popest_jax.register.encoding import encode, piece_of, with_design
 from popest_jax.register.engine import CERTAIN, IMPOSSIBLE, weighted_log_likelihood
 from popest_jax.register.layout import move_cells
-from popest_jax.register.prepare import Prepared, prepare, read_people
+from popest_jax.register.prepare import Prepared
 from popest_jax.register.steps import distinct
-from popest_jax.tables import read_table
 
-PEOPLE = 722_000
 PEER_PEOPLE = 50_000
 ALLOWED_GRADIENTS = 20
 
@@ -44,13 +39,6 @@ class _Baseline(NamedTuple):
     agreement: str
 
 
-def _prepared(people: int) -> tuple[Prepared, np.ndarray]:
-    simulated = register.simulate(people)
-    prepared = prepare(read_people(read_table(simulated.data), simulated.spec).people, [])
-    structure = prepared.structure
-    return prepared, np.linalg.solve(structure.to_user, [simulated.truth[name] for name in structure.names])
-
-
 def _time_ours(prepared: Prepared, params: np.ndarray) -> tuple[Timing, tuple[float, np.ndarray]]:
     with open_workers() as workers:
         whole = Partitioned(weighted_log_likelihood, workers.share(prepared.partitions), workers)
@@ -65,7 +53,7 @@ def _dynamax_gradient() -> _Baseline:
     except ImportError as error:
         raise Skipped("dynamax is not installed") from error
 
-    prepared, params = _prepared(PEER_PEOPLE)
+    prepared, params = prepared_at_truth(PEER_PEOPLE)
     people, model = prepared.people, prepared.structure.model
     encoded = encode(people)
     steps, cells, profile = encoded.steps, encoded.cells, encoded.moving.of_step
@@ -118,38 +106,15 @@ def _dynamax_gradient() -> _Baseline:
 
 def gradient() -> Iterator[Comparison]:
     baseline = _dynamax_gradient()
-    ours = _time_ours(*_prepared(PEOPLE))[0]
+    ours = _time_ours(*prepared_at_truth(PEOPLE))[0]
     yield Comparison(
         "register gradient, 722,000 people", "dynamax", ours, baseline.timing, 15, baseline.agreement
     )
 
 
-def _whole_command(people: int, format: str, runs: int) -> tuple[list[Finished], float]:
-    """Each run of the command, the first with an empty cache; and its largest error in overcoverage."""
-    with tempfile.TemporaryDirectory() as name:
-        folder, simulated = Path(name), register.simulate(people, format=format)
-        simulated.write(folder)
-        command = [
-            *POPEST,
-            "register",
-            "fit",
-            folder / f"data.{format}",
-            "--spec",
-            folder / "spec.toml",
-            "--json",
-        ]
-        command += ["--decode", folder / "states.parquet"]
-        cache = {"POPEST_CACHE": str(folder / "cache")}
-        found = [time_command([*command, "--out", folder / f"run{run}"], cache) for run in range(runs)]
-    years = zip(json.loads(found[0].output)["population"], simulated.truth["population"], strict=True)
-    error = 100 * max(abs(year["overcoverage"]["estimate"] - true["overcoverage"]) for year, true in years)
-    assert error < 0.2, error
-    return found, error
-
-
 def whole_command() -> Iterator[Comparison]:
     allowed = Timing(ALLOWED_GRADIENTS * _dynamax_gradient().timing.run)
-    (cold, warm), error = _whole_command(PEOPLE, "csv", 2)
+    (cold, warm), error = run_command(PEOPLE, "csv", 2)
     ours = Timing(warm.seconds, max(cold.seconds - warm.seconds, 0), cold.peak_bytes)
     job = "register command: read, fit, 20 x 100 BLB, decode"
     yield Comparison(
@@ -201,12 +166,3 @@ def cjs() -> Iterator[Comparison]:
 
 
 JOBS = (gradient, whole_command, cjs)
-
-if __name__ == "__main__":
-    for size in (PEOPLE, 10 * PEOPLE):
-        (run,), largest = _whole_command(size, "parquet", 1)
-        print(
-            f"{size:,} people: {run.seconds:.0f} s, {run.peak_bytes / 2**30:.2f} GiB, within {largest:.3f} "
-            "points",
-            flush=True,
-        )

@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     # Workers and subprocesses share compiled programs, away from the user's own cache.
     os.environ["POPEST_CACHE"] = str(config.rootpath / ".pytest_cache" / "programs")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share a GPU too.
     cli.common.use_compilation_cache()
 
 
