@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from popest_jax.epidemic.calibration import calibrate, calibrated
 from popest_jax.epidemic.quantities import decided_by_prior, quantities
-from popest_jax.epidemic.search import find_peaks
+from popest_jax.epidemic.search import complete_peak, find_peaks
 from popest_jax.epidemic.series import Series
 from popest_jax.epidemic.settings import Settings
 from popest_jax.epidemic.target import Target, inspect, log_density, log_scales
@@ -70,12 +70,14 @@ def _sample_size(target: Target, settings: Settings) -> int:
 
 def _located(target: Target, series: Series, calibration: bool) -> tuple[Target, list[Laplace], Found]:
     """The target as it will be sampled, its peaks, and the details at the mode."""
-    # The spike at complete reporting is the prior's peak, and says nothing of the likelihood's shape.
+    # The spike at complete reporting would outrank the likelihood's own peaks, so those are found without it.
     smooth = dataclasses.replace(target, complete=np.float64(0))
     peaks = find_peaks(smooth, series)
     peak = inspect(smooth, peaks[0].mode[None])
     if calibration:
         smooth, peaks = calibrated(smooth, peaks)
+    if target.complete and "gamma" in target.coordinates.names:
+        peaks += complete_peak(target, series, peaks[0])
     return dataclasses.replace(smooth, complete=target.complete), peaks, peak
 
 

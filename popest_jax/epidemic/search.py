@@ -1,19 +1,19 @@
 """The peaks of a density, from starting points spread over the plausible epidemics."""
 
 import dataclasses
-from collections.abc import Iterable
 
 import numpy as np
-from jaxtyping import Float
 
 from popest_jax.epidemic.dynamics import change_names
 from popest_jax.epidemic.series import Series
 from popest_jax.epidemic.target import Target, inspect, log_density
 from popest_jax.errors import EstimationError
 from popest_jax.inference.laplace import Laplace, laplace
+from popest_jax.inference.mixture import Points
 
 _CANDIDATES = 500
 _R0_BANDS = (1.0, 1.7, 3.5)
+_ALONG_GAMMA = np.linspace(-3, 3, 25)
 _NEGLIGIBLE = 40.0  # Calibration can raise a peak that the plain likelihood dismisses.
 
 
@@ -22,23 +22,46 @@ def find_peaks(target: Target, series: Series) -> list[Laplace]:
 
     There are often two, since the curve is symmetric both when R0 is near 1 and when it is very large.
     """
-    candidates = _candidates(target, series)
-    found = inspect(target, candidates, ["log_density", "log/R0"])
-    heights, bands = found["log_density"], np.digitize(found["log/R0"], np.log(_R0_BANDS))
-    order = np.argsort(-heights)[: np.isfinite(heights).sum()]
+    candidates, names = _candidates(target, series), target.coordinates.names
+    order, best_by_band = _ranked(target, candidates)
     if not len(order):
         raise EstimationError(
             "The model gives these data no probability anywhere that was tried. Check --fix and --prior."
         )
-    best_by_band = order[np.unique(bands[order], return_index=True)[1]]
-    starts = np.union1d(order[:2], best_by_band) if "gamma" in target.coordinates.names else order[:3]
+    starts = np.union1d(order[:2], best_by_band) if "gamma" in names else order[:3]
+    tops = _climbed(target, candidates[starts])
+    if "gamma" in names and target.coordinates.shape_only:
+        # The other peak has nearly the same curve, so it lies along this one coordinate.
+        line = _distinct(tops)[0].mode + np.outer(
+            _ALONG_GAMMA, np.eye(len(candidates.T))[names.index("gamma")]
+        )
+        tops += _climbed(target, line[_ranked(target, line)[1]])
+    return _distinct(tops)
+
+
+def _ranked(target: Target, points: Points) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the possible points, best first, and of the best in each band of R0."""
+    found = inspect(target, points, ["log_density", "log/R0"])
+    heights, bands = found["log_density"], np.digitize(found["log/R0"], np.log(_R0_BANDS))
+    order = np.argsort(-heights)[: np.isfinite(heights).sum()]
+    return order, order[np.unique(bands[order], return_index=True)[1]]
+
+
+def complete_peak(target: Target, series: Series, top: Laplace) -> list[Laplace]:
+    """The narrow peak at which every case is reported, unless it is far below `top`, the best of the rest."""
+    found = find_peaks(dataclasses.replace(target, complete=np.float64(1)), series)[0]
+    value = found.value + np.log(target.complete / (1 - target.complete))
+    return [found._replace(value=value)] if found.converged and value > top.value - _NEGLIGIBLE else []
+
+
+def _climbed(target: Target, starts: Points) -> list[Laplace]:
     # Without its calibration, which is not yet known, the density compiles in half the time.
-    return _climbed(dataclasses.replace(target, adjustment=None), candidates[starts])
+    plain = dataclasses.replace(target, adjustment=None)
+    return [laplace(log_density, plain, start, fused=target.fused) for start in starts]
 
 
-def _climbed(target: Target, starts: Iterable[Float[np.ndarray, " coordinate"]]) -> list[Laplace]:
-    """The distinct peaks above these points, highest first, without those far below the highest."""
-    tops = [laplace(log_density, target, start, fused=target.fused) for start in starts]
+def _distinct(tops: list[Laplace]) -> list[Laplace]:
+    """The distinct peaks among these, highest first, without those far below the highest."""
     peaks: list[Laplace] = []
     # Of two that are as high as each other, prefer the one that converged.
     for top in sorted(tops, key=lambda top: -top.value - 1e-3 * top.converged):
@@ -49,7 +72,7 @@ def _climbed(target: Target, starts: Iterable[Float[np.ndarray, " coordinate"]])
     return peaks
 
 
-def _candidates(target: Target, series: Series) -> Float[np.ndarray, "candidate coordinate"]:
+def _candidates(target: Target, series: Series) -> Points:
     # The same for every seed, so that the seed never decides which peak is found.
     generator, coordinates = np.random.default_rng(0), target.coordinates
     logs = {name: np.full(_CANDIDATES, value) for name, value in coordinates.fixed.items()}

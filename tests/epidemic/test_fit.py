@@ -1,7 +1,10 @@
 """Whole fits of simulated outbreaks. Each new combination of options compiles, so the tests share a few."""
 
 import json
+import os
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -10,6 +13,7 @@ from matplotlib import pyplot
 from scipy import optimize
 
 from popest_jax import ConvergenceError, epidemic
+from popest_jax.epidemic import score
 
 KNOWN_PERIOD = {"fix": {"gamma": 0.2}}
 
@@ -88,6 +92,36 @@ def test_the_command_agrees_and_nothing_compiles_again(fitted, outbreak, popest,
     assert run.json["estimates"] == fitted.to_dict()["estimates"]
 
 
+COUNT_MISSES = """
+import sys, jax
+from popest_jax import cli
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("/")[2]))
+assert cli.main(sys.argv[1:]) == 0
+print(events.count("cache_hits"), events.count("cache_misses"))
+"""
+
+
+def test_a_second_process_finds_every_program_in_the_cache(outbreak, tmp_path):
+    outbreak[:36].to_csv(tmp_path / "cases.csv", index=False)
+    command = [
+        sys.executable,
+        "-c",
+        COUNT_MISSES,
+        "epidemic",
+        "fit",
+        tmp_path / "cases.csv",
+        "--fix=gamma=0.2",
+    ]
+    outputs = [
+        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}, text=True).splitlines()
+        for seed in ("1", "6")  # On CPython 3.11 these put a set of "loc" and "scale" in opposite orders.
+    ]
+    hits, misses = map(int, outputs[1][-1].split())
+    assert hits >= 5 and misses == 0
+    assert outputs[0][:-1] == outputs[1][:-1]
+
+
 def test_a_fit_that_does_not_converge_says_so(outbreak, popest, tmp_path):
     with pytest.raises(ConvergenceError, match="--draws") as caught:
         epidemic.fit(outbreak[:36], draws=20, **KNOWN_PERIOD)
@@ -109,6 +143,44 @@ def test_before_the_peak_the_prior_decides_the_population(outbreak):
     result = epidemic.fit(outbreak[:12], cumulative=False, **KNOWN_PERIOD)
     assert "N" in result.details["decided_by_prior"] and "R0" not in result.details["decided_by_prior"]
     assert any(note.startswith("The prior") for note in result.notes)
+
+
+def test_a_given_population_covers_complete_and_partial_reporting():
+    runs = {"all": 1.0, "also all": 1.0, "half": 0.5}
+    data = pd.concat(
+        epidemic.simulate(reporting=share, seed=seed).data.assign(run=name)
+        for seed, (name, share) in enumerate(runs.items())
+    )
+    fits = epidemic.fit(data, by="run", population=10_000).groups
+    for name, share in runs.items():
+        assert covers(fits[name].estimates["R0"], 2)
+        assert covers(fits[name].estimates["reporting"], min(share, 0.999))
+
+
+@pytest.mark.parametrize(("population", "cv", "share"), [(10_000, 0, 1), (300, 0, 1), (10_000, 0.3, 0.5)])
+def test_only_plain_reporting_noise_lowers_the_share_that_calibration_assumes(
+    population, cv, share, monkeypatch
+):
+    shares, original = [], score._with_reporting_noise
+
+    def recorded(*arguments):
+        draw = original(*arguments)
+        shares.append(draw["reporting"][0])
+        return draw
+
+    monkeypatch.setattr(score, "_with_reporting_noise", recorded)
+    epidemic.fit(epidemic.simulate(population=population, cv=cv).data, **KNOWN_PERIOD)
+    assert shares[0] == pytest.approx(share, abs=0.08 if cv else 0)
+
+
+def test_a_long_series_at_the_edge_of_complete_reporting():
+    data = epidemic.simulate(population=10**6, initial=500, intervals=1000, step=0.08, process="dsa").data
+    # Ten cases in a thousand more than the curve can give put the share reported at its bound.
+    data["cases"] = np.round(1.01 * data["cases"])
+    result = epidemic.fit(data, population=10**6, method="mle", calibration=False, **KNOWN_PERIOD)
+    assert result.estimates["R0"].estimate == pytest.approx(2, rel=0.02)
+    assert result.estimates["reporting"].lower is None and "fixed at 1" not in result.headline
+    assert any("edge of its range" in note for note in result.notes)
 
 
 def test_two_waves_plainly_do_not_fit():

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from popest_jax import epidemic
+from tests.epidemic.reference_posterior import weighted_r0
 
 PLAIN = {"noise": "multinomial", "calibration": False}
 PAPER = {"fix": {"gamma": 1 / 6}, "prior": {"beta": "Gamma(0.2, 0.2)", "rho": "Uniform(0, 1)"}, **PLAIN}
@@ -93,10 +94,20 @@ def test_default_fits_converge(name, group, table):
     result = epidemic.fit(table(name, group))
     assert_converged(result)
     if name.startswith("flu"):
-        low, valley, high = np.histogram(result.posterior["R0"], [1, 2.5, 4, 20])[0]
-        assert min(low, high) > valley and any("Separate values of R0" in note for note in result.notes)
+        assert any("Separate values of R0" in note for note in result.notes)
     if name.startswith("ebola"):
         assert {"R0", "gamma"} <= set(result.details["decided_by_prior"])
+
+
+def test_baltimores_two_peaks_get_the_weights_that_brute_force_gives(table):
+    data, edges = table("flu_baltimore_1918"), [1, 1.5, 2.5, 4, 8, 50]
+    box = (-3.0, -2.05, -0.3), (3.8, -1.55, 1.35)
+    r0, weights, outermost = weighted_r0(data["cases"].to_numpy(float), *box, peak_day=40)
+    expected = np.histogram(r0, edges, weights=weights)[0]
+    assert outermost < 1e-3 and expected[2] < 0.2 * min(expected[1], expected[3])
+    draws = epidemic.fit(data, calibration=False).posterior["R0"]
+    # Three times the two Monte Carlo errors together.
+    assert np.histogram(draws, edges)[0] / draws.size == pytest.approx(expected, abs=0.04)
 
 
 def test_raw_reports_with_corrections_converge(table):
