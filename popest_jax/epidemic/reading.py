@@ -90,11 +90,10 @@ def _is_dated(table: Table, column: str) -> bool:
         values = table.numbers(column)
         known = values[np.isfinite(values)]
         return bool(len(known) and ((known % 1 == 0) & (known > 1.5e7) & (known < 2.2e7)).all())
-    return (
-        kind == "date"
-        or "date" in name_key(column)
-        or bool(table.text(column).categories.str.contains("[-/]").any())
-    )
+    if kind == "date" or "date" in name_key(column):
+        return True
+    # The column has a fault. What most of it looks like decides which message names that fault.
+    return bool(np.mean(table.text(column).categories.str.contains(r"\w[-/]\w")) > 0.5)
 
 
 def _populations(table: Table, population: float | str | None) -> Float[np.ndarray, " row"] | None:
@@ -172,23 +171,13 @@ def _counts_reader(table: Table, layout: Layout, cases: str, others: Sequence[st
 def _cases_reader(table: Table, layout: Layout, others: Sequence[str]) -> Reader:
     onset = _time_column(table, layout, (*_ONSETS, *_TIMES), others)
     removal = _named(table, layout.removal_column, _REMOVALS, others)
-    if layout.times is None and not removal and name_key(onset) not in map(name_key, _ONSETS):
-        rest = [
-            name
-            for name in table.columns
-            if name not in (onset, *others) and not _PERSONAL.search(name_key(name))
-        ]
-        if numeric := [name for name in rest if table.kind(name) == "number"]:
-            raise InputError(
-                f"{table.name} has no column named 'cases'. "
-                f"If {first_few(map(repr, numeric))} holds the counts, "
-                "name it with --cases-column. If each row is one case, give --times counts or --times exact."
-            )
     _refuse(
         layout, ("gaps", "cumulative", "start_column"), f"{table.name} has one row per case, and no counts"
     )
     dated = _is_dated(table, onset)
     onsets = _seen_times(table, onset, dated)
+    if layout.times is None and not removal and name_key(onset) not in map(name_key, _ONSETS):
+        _check_not_counts(table, onsets, [onset, *others])
     removals = _seen_times(table, removal, dated) if removal else np.full(len(table), np.nan)
     flag = table.find("still_infectious", "censored")
     ongoing = table.indicators(flag) if flag else np.zeros(len(table), bool)
@@ -205,6 +194,19 @@ def _cases_reader(table: Table, layout: Layout, others: Sequence[str]) -> Reader
     )
     build = partial(series_from_cases, dated=dated, exact=exact, start=start, end=end)
     return lambda rows: build(onsets[rows], removals[rows], ongoing[rows])
+
+
+def _check_not_counts(table: Table, times: Float[np.ndarray, " row"], used: Sequence[str]) -> None:
+    """Refuse what looks like a table of counts whose column of counts was not found."""
+    rest = [name for name in table.columns if name not in used and not _PERSONAL.search(name_key(name))]
+    numeric = [name for name in rest if table.kind(name) == "number"]
+    steps = np.diff(np.sort(times))
+    if numeric or (len(steps) > 3 and steps[0] > 0 and np.allclose(steps, steps[0])):
+        holder = first_few(map(repr, numeric or rest)) or "another column"
+        raise InputError(
+            f"{table.name} has no column named 'cases'. If {holder} holds the counts, name it with "
+            "--cases-column. If each row is one case, give --times counts or --times exact."
+        )
 
 
 def _seen_times(table: Table, column: str, dated: bool) -> Float[np.ndarray, " row"]:

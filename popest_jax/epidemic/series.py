@@ -90,8 +90,7 @@ class Series:
             )
         if (intervals := int(self.reported.sum())) < 3:
             raise EstimationError(
-                f"Only {intervals} of the intervals have a count, too few to show a curve. "
-                "At least 3 are needed."
+                f"A curve needs at least 3 intervals with a count, and this series has {intervals}."
             )
         return self
 

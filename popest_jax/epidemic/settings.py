@@ -178,8 +178,10 @@ def _positive(value: object, option: str) -> float:
 
 
 def _reporting(value: object) -> float | str | None:
-    if value is None or str(value).strip().lower() == "estimate":
-        return value and "estimate"  # pyright: ignore[reportReturnType]
+    if value is None:
+        return None
+    if str(value).strip().lower() == "estimate":
+        return "estimate"
     if not 0 < (share := parse_number(value, "--reporting, unless it is 'estimate',")) <= 1:
         raise InputError(f"--reporting is a share, above 0 and at most 1, or 'estimate'; not {value!r}.")
     return share

@@ -137,6 +137,8 @@ def test_only_the_known_infectious_are_censored():
         ({"start": [0, 1, 1.5, 3], "end": [1, 2, 3, 4], "cases": COUNTS}, {}, InputError, "overlaps"),
         ({"day": [1, 2, 3, 1e9], "cases": COUNTS}, {"gaps": "zero"}, InputError, "limit"),
         ({"onset": [0.5, 2.5], "removal": [1, 2]}, {}, InputError, "before the onset"),
+        ({"onset": ["#DIV/0!", "2.5", "3.1"]}, {}, InputError, "not a number in .*DIV"),
+        ({"date": pd.date_range("2020-01-01", periods=9)}, {}, InputError, "no column named 'cases'"),
     ],
 )
 def test_refusals_name_the_cause(columns, options, kind, message):
