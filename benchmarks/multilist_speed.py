@@ -23,15 +23,16 @@ Peer = Callable[[np.ndarray], tuple[Timing, np.ndarray]]
 def gradient() -> Iterator[Comparison]:
     for n_lists, target in ((8, 100), (10, 2000)):
         lists, generator = list("ABCDEFGHIJ"[:n_lists]), np.random.default_rng(0)
-        model = multilist.Chain(lists, terms=list(combinations(lists, 2)))
+        model = multilist.Chain(lists, term=list(combinations(lists, 2)))
         params = np.append(9.0, generator.normal(0, 0.2, len(model.parameter_names) - 1))
         params[1 : 1 + n_lists] -= 1
         counts = generator.poisson(20, 1 << n_lists).astype(float)
-        data = jax.device_put(multilist.Counts(counts[model.patterns], 0 * counts))
-        fast = jax.jit(jax.value_and_grad(model.log_likelihood))
+        data = multilist.Counts(counts[model.patterns], 0 * counts)
+        # Both sides close over the counts.
+        fast = jax.jit(jax.value_and_grad(partial(model.log_likelihood, data=data)))
         slow = jax.jit(jax.value_and_grad(peers.dense_log_likelihood(n_lists, counts)))
         params = jax.device_put(params)
-        ours, (value, slope) = time_call(partial(fast, params, data))
+        ours, (value, slope) = time_call(partial(fast, params))
         theirs, (dense_value, dense_slope) = time_call(partial(slow, params))
         gap = max(abs(value / dense_value - 1), np.abs(slope - dense_slope).max() / np.abs(dense_slope).max())
         assert gap < 1e-9, f"the gradients differ by {gap:.1e}"
@@ -54,11 +55,9 @@ def _beside(peer: str, run: Peer, count: int, targets: tuple[float, float]) -> I
     for name in TABLES:
         ours, result = _bootstrap(name, model="loglinear", select="threshold")
         counts = multilist.LogLinear(result.model["lists"]).prepare(data_file(f"multilist/{name}.csv"))
-        tally, size = Tally(np.asarray(counts.low), np.asarray(counts.span)), result.estimates["N"].estimate
-        weights = np.append(size - tally.low.sum(), tally.low[1:])
-        theirs, sizes = run(
-            np.array([table.low[1:] for table in resampled(tally, round(size), weights, count, 0)])
-        )
+        tally, size = Tally(counts.low[None], counts.span[None]), round(result.estimates["N"].estimate)
+        weights = np.append(size - counts.low.sum(), counts.low[1:])
+        theirs, sizes = run(resampled(tally, size, weights, count, np.random.default_rng(0)).low[:, 1:])
         same = np.count_nonzero(np.isclose(sizes, result.fitted[:count], rtol=1e-4))
         assert same >= 0.9 * count, f"only {same} of {count} replicates agree with {peer}"
         agreement = f"the same N in {same} of {count} replicates"

@@ -28,10 +28,10 @@ RATES = {"A": 0.6, "B": 0.5, "C": 0.4, "D": 0.5}
 # Each design: how it is simulated, and what the analyst declares to the chain.
 DESIGNS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "independent": ({}, {}),
-    "dependent": ({"terms": {"A:B": 0.7, "C:D": -0.5}}, {}),
+    "dependent": ({"term": {"A:B": 0.7, "C:D": -0.5}}, {}),
     "absorbing": ({"absorbing": "D"}, {"absorbing": "D"}),
     "ordered": (
-        {"ordered": "A,B", "absorbing": "D", "terms": {"A->C": 0.7, "C->B": 0.5}},
+        {"ordered": "A,B", "absorbing": "D", "term": {"A->C": 0.7, "C->B": 0.5}},
         {"ordered": "A,B", "absorbing": "D", "directed": True},
     ),
 }
@@ -40,7 +40,7 @@ Row = dict[str, Any]
 
 
 def _table(design: str, seed: int) -> pd.DataFrame:
-    return multilist.simulate(SIZE, rates=RATES, seed=seed, **DESIGNS[design][0]).data
+    return multilist.simulate(SIZE, rate=RATES, seed=seed, **DESIGNS[design][0]).data
 
 
 def _estimate(design: str, options: dict[str, Any], seed: int) -> Row:

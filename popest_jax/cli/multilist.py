@@ -36,7 +36,7 @@ def fit(
         _option("--absorbing", "LIST", "No list is joined after it. Repeatable; auto lets the data choose."),
     ] = None,
     ordered: Ordered = None,
-    terms: Annotated[
+    term: Annotated[
         Texts, _option("--term", "TERM", "A:B, A:B:C or 'A->B', always kept in the model. Repeatable.")
     ] = None,
     exposure: Exposure = "fixed",
@@ -112,10 +112,10 @@ def fit(
 @app.command()
 def simulate(
     population: Annotated[int, _option("--population", "N", "The true size; 1,000 by default.")] = 1000,
-    rates: Annotated[
+    rate: Annotated[
         Texts, _option("--rate", "LIST=RATE", "A list and its rate. Repeatable; by default A, B, C and D.")
     ] = None,
-    terms: Annotated[
+    term: Annotated[
         Texts, _option("--term", "TERM=EFFECT", "Such as A:B=0.5, on the log scale. Repeatable.")
     ] = None,
     model: Annotated[
@@ -127,7 +127,7 @@ def simulate(
     ordered: Ordered = None,
     exposure: Exposure = "fixed",
     window: Window = None,
-    class_factors: Annotated[
+    class_factor: Annotated[
         list[float] | None,
         _option("--class-factor", "FACTOR", "Multiplies one class's rates. Once per class."),
     ] = None,

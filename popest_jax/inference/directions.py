@@ -47,6 +47,27 @@ def fisher_scoring() -> Direction:
     return Direction(optax.init_empty_state, update)  # pyright: ignore[reportArgumentType]
 
 
+def damped_newton() -> Direction:
+    """Solve against minus the Hessian, with a ridge added until it is positive. Far quicker than `newton`."""
+
+    def update(
+        gradient: Vector, state: Any, params: Any = None, *, information: Matrix, free: Mask
+    ) -> tuple[Vector, Any]:
+        scaled, scale = _equilibrated(information, free)
+        identity = jnp.eye(len(scale), dtype=scaled.dtype)
+
+        def attempt(state: tuple[Array, Matrix]) -> tuple[Array, Matrix]:
+            return jnp.maximum(10 * state[0], 1e-7), jnp.linalg.cholesky(scaled + state[0] * identity)
+
+        first = attempt((jnp.asarray(_floor(scaled), scaled.dtype), scaled))
+        _, factor = jax.lax.while_loop(
+            lambda state: jnp.isnan(state[1][-1, -1]) & (state[0] < 1e6), attempt, first
+        )
+        return scale * cho_solve((factor, True), scale * gradient), state
+
+    return Direction(optax.init_empty_state, update)  # pyright: ignore[reportArgumentType]
+
+
 def newton() -> Direction:
     """Solve against minus the Hessian, with negative curvature reversed so that each step climbs."""
 
@@ -86,5 +107,6 @@ def lbfgs(memory: int = 20) -> Direction:
 
 
 FISHER_SCORING = fisher_scoring()
+DAMPED_NEWTON = damped_newton()
 NEWTON = newton()
 LBFGS = lbfgs()

@@ -3,14 +3,14 @@
 import functools
 
 import numpy as np
+from jaxtyping import Float
 
 from popest_jax.errors import InputError
 from popest_jax.inference.tasks import Task
 from popest_jax.multilist import cost
-from popest_jax.multilist.fits import PerModel
 from popest_jax.multilist.fitting import fit_models
+from popest_jax.multilist.found import TIE, Found, best_of, starting
 from popest_jax.multilist.problem import Masks, Problem, Tally
-from popest_jax.multilist.search import Found, Models, Step, starting
 
 MAX_MODELS = 200_000
 
@@ -20,7 +20,7 @@ def hierarchical_models(problem: Problem) -> Masks:
     """Every model, each once."""
     masks = problem.required[None]
     for term in np.flatnonzero(~problem.required):
-        can_take = masks[:, problem.needs[term]].all(axis=1)
+        can_take = masks[:, problem.needs[term] > 0].all(axis=1)
         # Any two of A:B, A->B and B->A make the same model, which is kept as the first two.
         same_pair = np.flatnonzero((problem.sets == problem.sets[term])[:term])
         if len(same_pair) > 1:
@@ -34,23 +34,27 @@ def hierarchical_models(problem: Problem) -> Masks:
     return masks
 
 
-def weights(criterion: PerModel) -> PerModel:
+def weights(criterion: Float[np.ndarray, "*table model"]) -> Float[np.ndarray, "*table model"]:
     """Akaike or Schwarz weights."""
-    relative = np.exp((criterion.min() - criterion) / 2)
-    return relative / relative.sum()
+    relative = np.exp((criterion.min(axis=-1, keepdims=True) - criterion) / 2)
+    return relative / relative.sum(axis=-1, keepdims=True)
 
 
 def all_models(problem: Problem, tally: Tally, criterion: str) -> Task[Found]:
     found = yield from starting(problem, tally, criterion)
-    base, best = found.fit, found.fit
-    if not base.valid:
-        return found
-    every, block, visited = hierarchical_models(problem), 4 * cost.table_capacity(problem), []
-    for masks in np.split(every, range(block, len(every), block)):
-        fits = yield from fit_models(problem, tally, masks, np.broadcast_to(base.params, masks.shape))
-        visited.append(models := Models.of(fits, criterion, base))
-        if models.criterion.min() < best.criterion(criterion) - 1e-7:
-            best = fits.take([np.argmin(models.criterion)]).take(0)  # A copy, which lets the block go.
-    models = Models.joined(visited)
-    averaged = weights(models.criterion) @ np.where(np.isfinite(models.size), models.size, 0)
-    return Found(problem, [Step(-1, best)], [models], float(averaged))
+    every, valid = hierarchical_models(problem), np.flatnonzero(found.fits.valid)
+    starts, block = found.fits.params.copy(), cost.fits_in_hand(problem)
+    values, sizes = np.zeros((2, len(valid), len(every)))
+    found.visited.clear()
+    for first in range(0, values.size, block):
+        rows, models = np.divmod(np.arange(first, min(first + block, values.size)), len(every))
+        tables = valid[rows]
+        fits = yield from fit_models(problem, tally, every[models], starts[tables], tables)
+        judged = found.judge(fits, tables)
+        values[rows, models], sizes[rows, models] = judged.criterion, judged.size
+        best = best_of(judged.criterion, tables)
+        best = best[judged.criterion[best] < found.fits.criterion(criterion)[tables[best]] - TIE]
+        found.fits.put(tables[best], fits.take(best))
+    found.averaged[valid] = np.sum(weights(values) * np.where(np.isfinite(sizes), sizes, 0), axis=1)
+    found.restart()
+    return found

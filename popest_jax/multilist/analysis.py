@@ -13,37 +13,36 @@ from popest_jax.inference.tasks import Task, together
 from popest_jax.multilist import diagnostics
 from popest_jax.multilist.data import Overlaps, check_lists
 from popest_jax.multilist.diagnostics import Goodness
-from popest_jax.multilist.fits import Fits
+from popest_jax.multilist.fits import Fits, Request
+from popest_jax.multilist.found import Found
 from popest_jax.multilist.intervals import ProfileInterval, bootstrap, profile_interval
 from popest_jax.multilist.plan import Plan
-from popest_jax.multilist.problem import Problem, Tally
-from popest_jax.multilist.search import Found, Models
+from popest_jax.multilist.problem import MAX_STATES, Mask, Problem, Tally
 from popest_jax.results import Estimate
 
 _FITS_PER_PROFILE = 16
+# Up to this many patterns, a result shows every cell even if the search had no need of them.
+_ALWAYS_SHOWN = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Analysis:
-    """What was not asked for, or would have taken too long, is None or empty."""
+    """What was not asked for, or would have taken too long, is None or empty.
+
+    `fit` is that of the chosen model once more, with its information, in the cells of `problem`.
+    """
 
     plan: Plan
-    tally: Tally
+    overlaps: Overlaps
     found: Found
     rivals: list[Found]
+    problem: Problem
+    tally: Tally
+    fit: Fits
     profile: ProfileInterval | None = None
     replicates: Float[np.ndarray, "replicate 2"] | None = None
     goodness: Goodness | None = None
     left_out: dict[str, Found | None] = dataclasses.field(default_factory=dict)
-    neighbours: list[Models] = dataclasses.field(default_factory=list)
-
-    @property
-    def problem(self) -> Problem:
-        return self.found.problem
-
-    @property
-    def fit(self) -> Fits:
-        return self.found.fit
 
     @property
     def is_nearly_complete(self) -> bool:
@@ -51,7 +50,7 @@ class Analysis:
         return bool(self.fit.unseen < 1)
 
     def estimates(self) -> dict[str, Estimate]:
-        sizes = {"N": float(self.fit.size), "N_averaged": self.found.averaged}
+        sizes = {"N": float(self.fit.size), "N_averaged": float(self.found.averaged[0])}
         return {
             name: Estimate(size, *self._limits(column))
             for column, (name, size) in enumerate(sizes.items())
@@ -81,10 +80,41 @@ class Effort(NamedTuple):
         search, fit = plan.search_seconds(), plan.fit_seconds()
         estimate = search * (1 + options.replicates * (options.interval == "bootstrap"))
         estimate += fit * _FITS_PER_PROFILE * (options.interval == "profile")
-        fits = diagnostics.USUAL_SIMULATIONS + _FITS_PER_PROFILE + int((~problem.required).sum())
-        return cls(
-            estimate, fit * fits + search * len(plan.model.used) / (1 + options.auto * len(plan.model.used))
-        )
+        lists, checks = len(plan.model.used), fit * (_FITS_PER_PROFILE + int((~problem.required).sum()))
+        if _shows_every_cell(plan, with_diagnostics=True):
+            checks += diagnostics.USUAL_SIMULATIONS * plan.fit_seconds(whole=True)
+        return cls(estimate, checks + search * lists / (1 + options.auto * lists))
+
+
+def _shows_every_cell(plan: Plan, with_diagnostics: bool) -> bool:
+    most = MAX_STATES if with_diagnostics and plan.options.diagnostics else _ALWAYS_SHOWN
+    return plan.extent.grid is None or 2 ** len(plan.model.lists) <= most
+
+
+def _detailed(
+    problem: Problem, tally: Tally, mask: Mask, params: Float[np.ndarray, " parameter"]
+) -> Task[Fits]:
+    """A fit's cells and information. With every parameter held, that takes one evaluation."""
+    masks = mask[None]
+    request = Request(problem, tally, np.zeros(1, int), masks, params[None], held=masks, detailed=True)
+    return (yield [request])[0].take(0)
+
+
+def _choose(plan: Plan, problems: list[Problem], overlaps: Overlaps, whole: bool) -> Task[Analysis]:
+    tasks: list[Task[Any]] = [plan.select(problems, problems[0].tally(overlaps))]
+    if whole and problems[0].kernel.is_sparse:
+        # This compiles the whole graph's program on another core, while the search waits for its own.
+        problem = plan.problem(problems[0].model, whole)
+        tally = problem.tally(overlaps)
+        tasks.append(_detailed(problem, tally, problem.required, problem.starts(tally)[0]))
+    (rivals, (chosen,)), *_ = yield from together(tasks)
+    found = rivals[chosen]
+    _check_estimate(found, overlaps)
+    problem, fit = plan.problem(found.problem.model, whole), found.fit
+    tally = problem.tally(overlaps)
+    again = yield from _detailed(problem, tally, fit.mask, fit.params)
+    fit = fit._replace(means=again.means, filled=again.filled, information=again.information)
+    return Analysis(plan, overlaps, found, rivals if len(rivals) > 1 else [], problem, tally, fit)
 
 
 def analyse(
@@ -94,11 +124,9 @@ def analyse(
     model = plan.model.without(overlaps.empty_lists(plan.model.lists))
     check_lists(overlaps, model)
     problems = plan.problems(model, overlaps)
-    tally = problems[0].tally(overlaps)
-    found, rivals = yield from plan.select(problems, tally)
-    _check_estimate(found, overlaps)
-    analysis = Analysis(plan, tally, found, rivals)
-    problem, fit = found.problem, found.fit
+    analysis = yield from _choose(plan, problems, overlaps, _shows_every_cell(plan, with_diagnostics))
+    found, tally = analysis.found, analysis.found.problem.tally(overlaps)
+    problem, fit = found.problem, found.fit._replace(information=analysis.fit.information)
 
     tasks: dict[str, Task[Any]] = {}
     if options.interval == "bootstrap":
@@ -107,10 +135,12 @@ def analyse(
     if options.interval == "profile" or widens or with_diagnostics:
         tasks["profile"] = profile_interval(problem, tally, fit, options.level)
     if with_diagnostics:
-        tasks["goodness"] = diagnostics.goodness_of_fit(problem, tally, fit, options.seed)
+        tasks["goodness"] = diagnostics.goodness_of_fit(
+            analysis.problem, analysis.tally, analysis.fit, options.seed
+        )
         tasks["left_out"] = diagnostics.without_each_list(plan, found)
         if options.select in ("accelerated", "threshold", "forward", "backward"):
-            tasks["neighbours"] = diagnostics.neighbours(found, tally, options.criterion)
+            yield from diagnostics.visit_neighbours(found, tally)
     outcomes = yield from together(tasks.values())
     analysis = dataclasses.replace(analysis, **dict(zip(tasks, outcomes, strict=True)))
     if options.interval == "profile" and analysis.profile and not analysis.profile.settled:

@@ -27,7 +27,6 @@ def fit(
     model: str | Sequence[str] = "ctmc",
     absorbing: Names = None,
     ordered: Any = None,
-    terms: Any = None,
     term: Any = None,
     exposure: str = "fixed",
     window: Any = None,
@@ -56,13 +55,15 @@ def fit(
 ) -> Result:
     """Estimate the size N of a population from the overlaps of its lists.
 
+    Each keyword is an option of the command. One that the command can repeat takes a value or a list.
+
     Args:
         data: a DataFrame or a path, with a column of 1 and 0 for each list, and one row per person or,
             with a column of counts, per pattern.
         model: "ctmc" (the chain) or "loglinear". With both, the first is reported and the rest compared.
         absorbing: lists after which no other is joined, or "auto" to let the data choose one or none.
         ordered: "A,B" means that nobody joins B without being on A.
-        terms: "A:B", "A:B:C" or "A->B", always kept in the model. `term` means the same.
+        term: "A:B", "A:B:C" or "A->B", always kept in the model.
         exposure: the chain's time at risk: "fixed", "uniform" or "exponential".
         window: "A=0,0.5" or {"A": (0, 0.5)} opens a list for part of the period only.
         heterogeneity: "darroch" or "chao", for the log-linear model.
@@ -77,7 +78,7 @@ def fit(
         diagnostics: run the checks that need further fits. By default they run unless they would be slow.
         method: "mle", or "nuts" to sample one given model with `chains` and `draws`.
         by: columns whose groups are fitted apart, and then totalled.
-        lists: the lists' columns. Like the other columns' names, needed only when they cannot be told.
+        lists: the lists' columns (`--list`). Like the other columns, needed only if they cannot be told.
         out: a folder for `result.json`, the tables and `report.html`.
 
     Raises:
@@ -94,7 +95,7 @@ def fit(
     absorbing, auto = _absorbing(absorbing, observed.lists)
     structure = {"absorbing": absorbing, "ordered": ordered, "exposure": exposure, "window": window}
     variation = {"heterogeneity": heterogeneity, "classes": classes}
-    models = _models(model, observed.lists, [*repeated(terms), *repeated(term)], structure | variation)
+    models = _models(model, observed.lists, repeated(term), structure | variation)
     if len(models) > 1 and str(method).lower() == "nuts":
         raise InputError("--method nuts samples one model. Give --model once.")
     observed, models = _without_empty_lists(observed, models)
@@ -120,19 +121,17 @@ def _absorbing(names: Names, lists: Sequence[str]) -> tuple[tuple[str, ...], boo
     return (), True
 
 
-def _models(
-    kinds: Any, lists: Sequence[str], terms: list[Any], options: dict[str, Any]
-) -> list[Specification]:
+def _models(kinds: Any, lists: Sequence[str], terms: Any, options: dict[str, Any]) -> list[Specification]:
     """The model to report, and then any to compare it with, each with the options that it can take."""
     kinds = list(
         dict.fromkeys(check_choice("--model", kind, ("ctmc", "loglinear")) for kind in repeated(kinds))
     )
     if len(kinds) < 2:
-        return [specify(kinds[0] if kinds else "ctmc", lists, terms=terms, **options)]
+        return [specify(kinds[0] if kinds else "ctmc", lists, term=terms, **options)]
     uniform: dict[str, Any] = options | {"heterogeneity": None}
-    chain = specify("ctmc", lists, terms=terms, **uniform)
+    chain = specify("ctmc", lists, term=terms, **uniform)
     timeless: dict[str, Any] = options | {"exposure": "fixed", "window": None}
-    forced = specify("loglinear", lists, terms=[term.lists for term in chain.terms], **timeless)
+    forced = specify("loglinear", lists, term=[term.lists for term in chain.terms], **timeless)
     loglinear = [forced, dataclasses.replace(forced, absorbing=())] if forced.absorbing else [forced]
     return [chain, *loglinear] if kinds[0] == "ctmc" else [*loglinear, chain]
 

@@ -1,11 +1,7 @@
-"""The chain's expected counts, and their slopes in every parameter.
+"""The chain's likelihood, with its gradient and information, for one class of people or a mixture."""
 
-Symmetric terms multiply every path to a cell by the same factor. It is taken out, which leaves only
-directed terms in the flows, and spares the solves both underflow and most of the slopes' sources.
-"""
-
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,169 +11,177 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from popest_jax.inference.directions import Matrix, Vector
 from popest_jax.inference.maximize import Evaluation
-from popest_jax.multilist import resolvent
 from popest_jax.multilist.columns import NO_SET, Columns, class_effects
-from popest_jax.multilist.lattice import Lattice, Patterns, allowed_steps, lattice, reach, segments
-from popest_jax.multilist.poisson import Cells, Counts, cell_fit
-from popest_jax.multilist.resolvent import Generator, Link, Mass, Solver
-from popest_jax.multilist.specification import Specification
+from popest_jax.multilist.flow import Design, Flow, Passage
+from popest_jax.multilist.graph import Graph
+from popest_jax.multilist.lattice import Patterns
+from popest_jax.multilist.poisson import CellFit, Cells, Counts, cell_fit
+from popest_jax.multilist.resolvent import Slopes
 
-Slopes = Float[Array, "cell parameter"]
-
-# The contour keeps its relative accuracy while the rate of leaving the empty set is below this in one step.
-_STEP_RATE = 8.0
-_LARGEST_LOG_RATE = 300.0
-_TINY = 1e-300
-
-
-class _Design(NamedTuple):
-    """Which symmetric terms a state holds, which terms it lacks one list of, and the rates they change."""
-
-    holds: Float[Array, "state parameter"]
-    awaits: Float[Array, "state parameter"]
-    changes: Float[Array, "parameter list"]
-    is_directed: Bool[Array, " parameter"]
+PerClass = Float[Array, "class cell"]
 
 
 class ChainKernel(eqx.Module):
-    """A chain without names or terms. Those on more than `depth` lists share one last cell."""
+    """A chain without names or terms. No term has more than `order` lists."""
 
-    possible: Bool[ArrayLike, " cell"]
-    allowed: Bool[ArrayLike, "state list"]
-    lengths: Float[ArrayLike, " segment"]
-    is_open: Bool[ArrayLike, "segment list"]
-    arrival: Float[ArrayLike, ""]
-    n_lists: int = eqx.field(static=True)
-    depth: int = eqx.field(static=True)
+    graph: Graph
     directed: bool = eqx.field(static=True)
-    endless: bool = eqx.field(static=True)
     classes: int = eqx.field(static=True)
-
-    @classmethod
-    def of(cls, model: Specification, depth: int, directed: bool) -> "ChainKernel":
-        grid = lattice(len(model.lists), depth)
-        lengths, is_open = segments(model)
-        return cls(
-            reach(model, grid)[0],
-            allowed_steps(model, grid.states),
-            lengths,
-            is_open,
-            np.array(model.exposure == "uniform", float),
-            len(model.lists),
-            depth,
-            directed,
-            model.exposure == "exponential",
-            model.classes,
-        )
-
-    @property
-    def grid(self) -> Lattice:
-        return lattice(self.n_lists, self.depth)
+    order: int = eqx.field(static=True)
 
     @property
     def patterns(self) -> Patterns:
-        return self.grid.patterns
+        return np.asarray(self.graph.patterns)
 
     @property
-    def rule(self) -> resolvent.Quadrature:
-        return resolvent.RESOLVENT_AT_ONE if self.endless else resolvent.exponential(self.depth)
+    def possible(self) -> Bool[ArrayLike, " cell"]:
+        return self.graph.possible
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.graph.is_sparse
 
     def log_means(self, params: Vector, columns: Columns) -> Cells:
         """The log of each cell's expected count. Meaningless where a cell is not `possible`."""
-        return self._mixed(params, columns, False)[0]
+        return _log_means(_Chain.of(self, columns), params)
 
-    def evaluate(
-        self, params: Vector, columns: Columns, counts: Counts, scored: Bool[Array, " cell"]
-    ) -> Evaluation:
-        log_means, slopes = self._mixed(params, columns, True)
-        assert slopes is not None
-        cells = cell_fit(log_means, counts, scored)
-        information: Matrix = slopes.T @ (cells.curvature[:, None] * slopes)
-        return Evaluation(cells.value, cells.slope @ slopes, information, cells)
+    def log_likelihood(self, params: Vector, columns: Columns, counts: Counts) -> Float[Array, ""]:
+        """The value of `evaluate` for the cells that can be seen. Its gradient takes one pass backwards."""
+        return _log_likelihood(_Chain.of(self, columns), params, counts)
 
-    def _mixed(self, params: Vector, columns: Columns, with_slopes: bool) -> tuple[Cells, Slopes | None]:
-        design = self._design(columns)
-        if self.classes == 1:
-            return self._one_class(params, design, with_slopes)
-        factors, log_shares = class_effects(params, self.classes)
-        is_list = (jax.lax.population_count(columns.sets) == 1) & (columns.sets != NO_SET)
-        log_means, slopes = jax.vmap(lambda shifted: self._one_class(shifted, design, with_slopes))(
-            params + factors[:, None] * is_list
-        )
-        log_means += log_shares[:, None]
-        if slopes is not None:
-            belongs = jax.nn.softmax(log_means, axis=0)
-            by_factor = belongs * (slopes @ is_list.astype(float))
-            by_logit = belongs - jnp.exp(log_shares)[:, None]
-            slopes = jnp.sum(belongs[..., None] * slopes, axis=0)
-            slopes = slopes.at[:, 1 : 2 * self.classes - 1].set(jnp.vstack([by_factor[1:], by_logit[1:]]).T)
-        return jax.nn.logsumexp(log_means, axis=0), slopes
+    def fitted(self, params: Vector, columns: Columns, counts: Counts) -> CellFit:
+        chain = _Chain.of(self, columns)
+        return chain.cells(chain.mixed(chain.passages(params)[0])[0], counts, False)[1]
 
-    def _design(self, columns: Columns) -> _Design:
-        # Terms that are known while tracing give constants, which no later call has to work out.
-        xp = np if isinstance(columns.sets, np.ndarray) else jnp
-        sets, targets = xp.asarray(columns.sets), xp.asarray(columns.targets)
-        lacking = sets & ~self.grid.states[:, None].astype(np.int32)
-        return _Design(
-            jnp.asarray(((lacking == 0) & (sets == targets)).astype(float)),
-            jnp.asarray((xp.bitwise_count(lacking) == 1).astype(float)),
-            jnp.asarray(((targets[:, None] >> np.arange(self.n_lists, dtype=np.int32)) & 1).astype(float)),
-            jnp.asarray(sets != targets),
-        )
-
-    def _one_class(self, params: Vector, design: _Design, with_slopes: bool) -> tuple[Cells, Slopes | None]:
-        holds = jnp.pad(design.holds, ((0, int(self.grid.is_cut)), (0, 0)))
-        rates = _rates(params, design)
-
-        parents = [level.parents for level in self.grid.levels[1:]]
-        solver = Solver(parents + [np.arange(len(parents[-1]))[None]] * self.grid.is_cut, self.rule)
-
-        def through_segment(mass: Mass, segment: tuple[Any, Any]) -> tuple[Mass, None]:
-            length, is_open = segment
-            generator = self._generator(params, design, rates, is_open, with_slopes)
-            needed = 0 if self.endless else jax.lax.stop_gradient(generator.exits[0]) * length / _STEP_RATE
-            count = 1 + jnp.fmin(needed, resolvent.MOST_STEPS - 1).astype(int)
-            return resolvent.steps(solver, mass, generator, length / count, count), None
-
-        present = (1 - jnp.asarray(self.arrival)) * (self.patterns == 0)
-        mass = Mass(present, jnp.zeros_like(holds) if with_slopes else None)
-        mass, _ = jax.lax.scan(through_segment, mass, (self.lengths, self.is_open))  # pyright: ignore
-        is_positive = mass.value > _TINY
-        value = jnp.where(is_positive, mass.value, _TINY)
-        log_means = holds @ params + jnp.log(value)
-        if mass.slopes is None:
-            return log_means, None
-        return log_means, holds + jnp.where(is_positive[:, None], mass.slopes / value[:, None], 0.0)
-
-    def _generator(
-        self, params: Vector, design: _Design, rates: Array, is_open: Array, with_slopes: bool
-    ) -> Generator:
-        flows = jnp.logical_and(self.allowed, is_open).astype(float)
-        rates = rates * flows
-        exits = rates.sum(axis=1)
-        exit_slopes = design.awaits * (rates @ design.changes.T) if with_slopes else None
-        if self.directed:
-            flows = flows * _rates(params * design.is_directed, design)
-        links = []
-        for before, level in pairwise(self.grid.levels):
-            parents = before.cells.start + level.parents
-            flow, slopes = flows[parents, level.joined], None
-            if self.directed and with_slopes:
-                applies = design.awaits[parents] * design.changes.T[level.joined] * design.is_directed
-                slopes = flow[..., None] * applies
-            links.append(Link(flow, slopes))
-        if not self.grid.is_cut:
-            return Generator(exits, exit_slopes, links, self.arrival)
-        # The last cell takes whatever leaves the deepest level, with that level's factors put back.
-        last = self.grid.levels[-1].cells
-        factor, slopes = jnp.exp(design.holds[last] @ params), None
-        if exit_slopes is not None:
-            slopes = (factor[:, None] * (exit_slopes[last] + exits[last, None] * design.holds[last]))[None]
-            exit_slopes = jnp.pad(exit_slopes, ((0, 1), (0, 0)))
-        links.append(Link((factor * exits[last])[None], slopes))
-        return Generator(jnp.append(exits, 0.0), exit_slopes, links, self.arrival)
+    def evaluate(self, params: Vector, columns: Columns, counts: Counts, complete: ArrayLike) -> Evaluation:
+        """The information is the expected one on a whole graph, and the observed one on a sparse graph."""
+        chain = _Chain.of(self, columns)
+        if self.graph.is_sparse:
+            return chain.observed(params, counts, complete)
+        log_means, slopes = chain.with_slopes(params)
+        cells, _ = chain.cells(log_means, counts, complete)
+        return Evaluation(cells.value, cells.slope @ slopes, _gram(slopes, cells.curvature), cells)
 
 
-def _rates(params: Vector, design: _Design) -> Float[Array, "state list"]:
-    """The rate of joining each list from each state. Meaningless for a list that the state holds."""
-    return jnp.exp(jnp.minimum(design.awaits @ (params[:, None] * design.changes), _LARGEST_LOG_RATE))
+def _gram(slopes: Slopes, weights: Cells) -> Matrix:
+    return slopes.T @ (weights[:, None] * slopes)
+
+
+class _Chain(eqx.Module):
+    kernel: ChainKernel
+    design: Design
+    is_list: Bool[Array, " parameter"]
+
+    @classmethod
+    def of(cls, kernel: ChainKernel, columns: Columns) -> "_Chain":
+        is_list = (jax.lax.population_count(jnp.asarray(columns.sets)) == 1) & (columns.sets != NO_SET)
+        return cls(kernel, Design.of(kernel.graph, columns, kernel.directed), is_list)
+
+    def by_class(self, params: Vector) -> Float[Array, "class parameter"]:
+        """Each class's own parameters: its share moves the level, and its factor the lists."""
+        if self.kernel.classes == 1:
+            return params[None]
+        factors, log_shares = class_effects(params, self.kernel.classes)
+        return params + factors[:, None] * self.is_list + log_shares[:, None] * (np.arange(len(params)) == 0)
+
+    def each(self, function: Callable[..., Any], params: Vector, *arguments: Any) -> Any:
+        """`function(flow, *arguments)` for each class."""
+
+        def one(own: Vector, *arguments: Any) -> Any:
+            return function(Flow.of(self.kernel.graph, self.design, own), *arguments)
+
+        if self.kernel.classes > 1:
+            return jax.vmap(one)(self.by_class(params), *arguments)
+        found = one(params, *jax.tree.map(lambda part: part[0], arguments))
+        return jax.tree.map(lambda part: part[None], found)
+
+    def mixed(self, log_means: PerClass) -> tuple[Cells, PerClass]:
+        """The log means, and each class's share of each cell."""
+        if self.kernel.classes == 1:
+            return log_means[0], jnp.ones_like(log_means)
+        return jax.nn.logsumexp(log_means, axis=0), jax.nn.softmax(log_means, axis=0)
+
+    def cells(self, log_means: Cells, counts: Counts, complete: ArrayLike) -> tuple[CellFit, CellFit]:
+        """The fit of the graph's rows, and that of the cells for which they stand."""
+        graph = self.kernel.graph
+        is_first = np.arange(len(log_means)) == 0
+        scored = jnp.logical_and(graph.possible, jnp.logical_or(complete, ~is_first))
+        if not graph.is_sparse:
+            return (cell_fit(log_means, counts, scored),) * 2
+        # The tallies' means stand in for those of all the cells that can be seen.
+        is_own = jnp.logical_and(scored, jnp.asarray(graph.patterns) > 0)
+        scored = is_own | graph.is_tally | (scored & is_first)
+        rows = cell_fit(log_means, counts, scored, charged=scored & ~is_own)
+        own = jnp.where(is_own, rows.means, 0.0)
+        rest = jnp.maximum(jnp.sum(jnp.where(graph.is_tally, rows.means, -own)), 0.0)
+        means = jnp.where(is_first[::-1], rest, rows.means)
+        slope = jnp.where(is_first[::-1], -rest, jnp.where(graph.is_tally, 0.0, rows.slope - own))
+        return rows, rows._replace(means=means, slope=slope)
+
+    def passages(self, params: Vector) -> tuple[PerClass, Passage]:
+        def one(flow: Flow) -> tuple[Cells, Passage]:
+            passage = flow.passage()
+            return flow.log_means(passage.mass), passage
+
+        return self.each(one, params)
+
+    def with_slopes(self, params: Vector) -> tuple[Cells, Slopes]:
+        log_means, slopes = self.each(Flow.with_slopes, params)
+        if self.kernel.classes == 1:
+            return log_means[0], slopes[0]
+        log_means, shares = self.mixed(log_means)
+        return log_means, jnp.sum(shares[..., None] * slopes @ jax.jacfwd(self.by_class)(params), axis=0)
+
+    def observed(self, params: Vector, counts: Counts, complete: ArrayLike) -> Evaluation:
+        def there(flow: Flow) -> tuple[Cells, Passage]:
+            passage = flow.sparse_passage()
+            return flow.log_means(passage.mass), passage
+
+        def back(flow: Flow, passage: Passage, weights: Cells) -> tuple[Slopes, Matrix]:
+            return flow.curvature(passage, weights, self.kernel.order)
+
+        log_means, passages = self.each(there, params)
+        log_means, shares = self.mixed(log_means)
+        rows, cells = self.cells(log_means, counts, complete)
+        weights = shares * rows.slope
+        own, bends = self.each(back, params, passages, weights)
+        slopes, bend = own[0], bends[0]
+        if self.kernel.classes > 1:
+            maps, on_levels = jax.jacfwd(self.by_class)(params), weights.sum(axis=1)
+            own = own @ maps
+            slopes = jnp.sum(shares[..., None] * own, axis=0)
+            bend = jnp.sum(maps.mT @ bends @ maps + jax.vmap(_gram)(own - slopes, weights), axis=0)
+            bend += jax.hessian(lambda params: self.by_class(params)[:, 0] @ on_levels)(params)
+        return Evaluation(rows.value, rows.slope @ slopes, _gram(slopes, rows.curvature) - bend, cells)
+
+
+# The number of steps is not known ahead, which JAX's reverse mode cannot follow. Each rule below gives the
+# tangent as a product with a derivative that was worked out whole, and so serves both modes.
+
+
+@jax.custom_jvp
+def _log_means(chain: _Chain, params: Vector) -> Cells:
+    return chain.mixed(chain.passages(params)[0])[0]
+
+
+@_log_means.defjvp
+def _log_means_tangent(primals: Any, tangents: Any) -> tuple[Cells, Cells]:
+    log_means, slopes = primals[0].with_slopes(primals[1])
+    return log_means, slopes @ tangents[1]
+
+
+@jax.custom_jvp
+def _log_likelihood(chain: _Chain, params: Vector, counts: Counts) -> Float[Array, ""]:
+    return chain.cells(_log_means(chain, params), counts, False)[0].value
+
+
+@_log_likelihood.defjvp
+def _log_likelihood_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    chain, params, counts = primals
+    log_means, passages = chain.passages(params)
+    log_means, shares = chain.mixed(log_means)
+    rows, moved = jax.jvp(lambda counts: chain.cells(log_means, counts, False)[0], (counts,), (tangents[2],))
+    gradients = chain.each(Flow.gradient, params, passages, shares * rows.slope)
+    return rows.value, moved.value + jnp.vdot(
+        gradients, jax.jvp(chain.by_class, (params,), (tangents[1],))[1]
+    )

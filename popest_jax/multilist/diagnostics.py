@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from popest_jax.errors import InputError
 from popest_jax.inference.tasks import Task, together
@@ -10,12 +11,12 @@ from popest_jax.multilist import cost
 from popest_jax.multilist.data import Overlaps
 from popest_jax.multilist.fits import Fits
 from popest_jax.multilist.fitting import fit_models
+from popest_jax.multilist.found import Found
 from popest_jax.multilist.intervals import resampled
-from popest_jax.multilist.lattice import REST
 from popest_jax.multilist.plan import Plan
-from popest_jax.multilist.problem import Problem, Tally, Values
+from popest_jax.multilist.problem import Problem, Tally
 from popest_jax.multilist.scores import poisson_deviance
-from popest_jax.multilist.search import Found, Models, toggled
+from popest_jax.multilist.search import toggled
 
 # Besag and Clifford's sequential test: simulate until this many tables fit worse than the data, or stop.
 _ENOUGH_WORSE = 20
@@ -28,14 +29,16 @@ class Goodness(NamedTuple):
     simulations: int
 
 
-def cell_deviances(fit: Fits) -> Values:
+def cell_deviances(fits: Fits) -> Float[np.ndarray, "*model cell"]:
     """Each cell's share of the deviance; none for the unseen cell."""
-    return np.append(0.0, np.maximum(poisson_deviance(fit.filled[1:], fit.means[1:]), 0))
+    deviances = np.maximum(poisson_deviance(fits.filled, fits.means), 0)
+    deviances[..., 0] = 0
+    return deviances
 
 
 def degrees_of_freedom(problem: Problem, fit: Fits) -> int | None:
-    """The cells that could have been seen, less the parameters. Not counted where the lattice is cut."""
-    return None if problem.patterns[-1] == REST else int(problem.possible.sum() - 1 - fit.n_parameters)
+    """The cells that could have been seen, less the parameters. Not counted on a sparse graph."""
+    return None if problem.kernel.is_sparse else int(problem.possible.sum() - 1 - fit.n_parameters)
 
 
 def goodness_of_fit(problem: Problem, tally: Tally, fit: Fits, seed: int) -> Task[Goodness | None]:
@@ -43,22 +46,19 @@ def goodness_of_fit(problem: Problem, tally: Tally, fit: Fits, seed: int) -> Tas
 
     The chi-squared law fails when most cells expect almost nobody; simulation does not.
     """
-    if (freedom := degrees_of_freedom(problem, fit)) is not None and freedom <= 0:
+    if (freedom := degrees_of_freedom(problem, fit)) is None or freedom <= 0:
         return None
     actual = cell_deviances(fit).sum()
     people, weights = round(float(fit.observed)), np.append(0.0, fit.means[1:])
-    tables = resampled(tally, people, weights, _MOST_SIMULATIONS, seed + 1)
-
-    def deviance_of(table: Tally) -> Task[float]:
-        refit = (yield from fit_models(problem, table, fit.mask[None], fit.params[None])).take(0)
-        return cell_deviances(refit).sum() if refit.exists else np.nan
-
-    values = np.zeros(0)
-    for size in (32, 32, 64, 128, _MOST_SIMULATIONS - 256):
-        tasks = (deviance_of(next(tables)) for _ in range(size))
-        values = np.append(values, (yield from together(tasks, cost.table_capacity(problem))))
+    generator, values = np.random.default_rng(seed + 1), np.zeros(0)
+    drawn, block = 0, min(32, cost.fits_in_hand(problem))
+    while drawn < _MOST_SIMULATIONS:
+        count = min(max(block, drawn), cost.fits_in_hand(problem), _MOST_SIMULATIONS - drawn)
+        refits = yield from fit_models(
+            problem, resampled(tally, people, weights, count, generator), fit.mask, fit.params
+        )
         # The data have an estimate, so only tables that have one are their peers.
-        values = values[~np.isnan(values)]
+        values, drawn = np.append(values, cell_deviances(refits).sum(axis=1)[refits.exists]), drawn + count
         worse = np.flatnonzero(values >= actual - 1e-7)
         if len(worse) >= _ENOUGH_WORSE:
             needed = int(worse[_ENOUGH_WORSE - 1]) + 1
@@ -83,11 +83,9 @@ def without_each_list(plan: Plan, found: Found) -> Task[dict[str, Found | None]]
     return dict(zip(names, (yield from together(map(without, names))), strict=True))
 
 
-def neighbours(found: Found, tally: Tally, criterion: str) -> Task[list[Models]]:
-    """The models one term away from the chosen one, which a quick search never fitted."""
-    problem, fit = found.problem, found.fit
-    moves = np.flatnonzero(problem.addable(fit.mask) | problem.droppable(fit.mask))
-    if not len(moves):
-        return []
-    fits = yield from toggled(problem, tally, fit, moves, fit.guess)
-    return [Models.of(fits, criterion, found.steps[0].fit)]
+def visit_neighbours(found: Found, tally: Tally) -> Task[None]:
+    """Fit the models one term away from the chosen one, which a quick search never did."""
+    problem, fits = found.problem, found.fits
+    tables, terms = np.nonzero(problem.addable(fits.mask) | problem.droppable(fits.mask))
+    if len(terms):
+        found.judge((yield from toggled(found, tally, tables, terms, fits.guess)), tables)

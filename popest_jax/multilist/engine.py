@@ -1,8 +1,8 @@
 """Serves requests for fits: sorts them into batches, and spreads those over the cores."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,17 @@ from popest_jax.runtime import core_count, thread_map
 
 def serve(requests: Sequence[Request]) -> list[Fits]:
     """Answer every request. Those that share a problem are fitted together."""
-    kinds: dict[tuple[Problem, int, bool], list[int]] = defaultdict(list)
-    full_width = functools.cache(cost.full_width)
+    kinds: dict[tuple[Problem, int, bool, bool], list[int]] = defaultdict(list)
     for position, request in enumerate(requests):
-        if (width := full_width(request.problem)) is None:
-            wanted = request.masks if request.probes is None else request.masks | request.probes
-            width = cost.width_for(wanted.sum(axis=1).max())
-        kinds[request.problem, width, request.probes is not None].append(position)
-    batches = {key: _batches(*key, [requests[at] for at in positions]) for key, positions in kinds.items()}
+        is_scored = request.probes is not None
+        wanted = request.masks if request.probes is None else request.masks | request.probes
+        width = cost.width_for(request.problem, int(wanted.sum(axis=1).max()), is_scored)
+        kinds[request.problem, width, is_scored, request.detailed].append(position)
+    batches = {
+        key: _batches(*key[:2], [requests[at] for at in positions]) for key, positions in kinds.items()
+    }
     flat = [batch for group in batches.values() for batch in group]
-    in_parallel = len(flat) > 1 and not any(cost.fills_memory(problem, width) for problem, width, _ in kinds)
+    in_parallel = len(flat) > 1 and not any(cost.fills_memory(*key[:2]) for key in kinds)
     fitted = iter(list((thread_map if in_parallel else map)(fit_batch, flat)))
     answers: list[Any] = [None] * len(requests)
     for key, positions in kinds.items():
@@ -36,19 +37,17 @@ def serve(requests: Sequence[Request]) -> list[Fits]:
     return answers
 
 
-def _batches(problem: Problem, width: int, scored: bool, requests: list[Request]) -> list[Batch]:
-    tallies = [request.tally for request in requests for _ in range(len(request.masks))]
-    masks = np.concatenate([request.masks for request in requests])
-    starts = np.concatenate([request.starts for request in requests])
-    probes = np.concatenate([ask.masks if ask.probes is None else ask.probes for ask in requests])
-    held = np.concatenate([ask.masks & False if ask.held is None else ask.held for ask in requests])
+def _batches(problem: Problem, width: int, requests: list[Request]) -> list[Batch]:
+    ends = np.cumsum([0, *(len(request.masks) for request in requests)])
     lanes, capacity = cost.batch_shape(problem, width)
     # As few batches as will do, but a like number for each core while each can fill its lanes.
-    count = -(-len(masks) // capacity)
-    count = max(count, min(-(-count // core_count()) * core_count(), len(masks) // lanes))
-    edges = np.linspace(0, len(masks), count + 1).round().astype(int)
-    parts = map(slice, edges[:-1], edges[1:])
-    return [
-        Batch(problem, width, scored, tallies[at], masks[at], starts[at], probes[at], held[at])
-        for at in parts
-    ]
+    count = -(-ends[-1] // capacity)
+    count = max(count, min(-(-count // core_count()) * core_count(), ends[-1] // lanes))
+
+    def between(start: int, stop: int) -> Batch:
+        within = range(np.searchsorted(ends, start, "right") - 1, np.searchsorted(ends, stop))
+        return Batch(
+            width, [requests[at].take(slice(max(start - ends[at], 0), stop - ends[at])) for at in within]
+        )
+
+    return [between(*edges) for edges in pairwise(np.linspace(0, ends[-1], count + 1).round().astype(int))]

@@ -11,25 +11,34 @@ from popest_jax.multilist.problem import Masks, Problem, Tally
 PerModel = Float[np.ndarray, " model"]
 PerParameter = Float[np.ndarray, "model parameter"]
 PerCell = Float[np.ndarray, "model cell"]
+Tables = Int[np.ndarray, " model"]
 
 # Stands for minus infinity: the estimate of a term that nobody has.
 FLOOR = -100.0
 
 
 class Request(NamedTuple):
-    """Models to fit to one table.
+    """Models to fit, each to one of the tally's `tables`.
 
     Attributes:
         probes: terms outside the models whose scores are wanted. With None, no term is scored.
         held: parameters that stay at their start.
+        goals: a fit that cannot reach this log-likelihood is of no use, and may be left unfinished.
+        detailed: whether the information is wanted.
     """
 
     problem: Problem
     tally: Tally
+    tables: Tables
     masks: Masks
     starts: PerParameter
     probes: Masks | None = None
     held: Masks | None = None
+    goals: PerModel | None = None
+    detailed: bool = False
+
+    def take(self, rows: Any) -> "Request":
+        return Request._make([part[rows] if isinstance(part, np.ndarray) else part for part in self])
 
 
 class Fits(NamedTuple):
@@ -40,7 +49,7 @@ class Fits(NamedTuple):
         filled: the counts, with each suppressed one at its fitted mean.
         change: the deviance that adding or dropping each term is foretold to move; NaN where not scored.
         guess: where each term would start if it were added.
-        information: its first rows are the model's own parameters, in order.
+        information: its first rows are the model's own parameters, in order. Empty unless asked for.
     """
 
     mask: Masks
@@ -66,6 +75,13 @@ class Fits(NamedTuple):
     def take(self, rows: Any) -> "Fits":
         return Fits._make([part[rows] for part in self])
 
+    def copy(self) -> "Fits":
+        return Fits._make([part.copy() for part in self])
+
+    def put(self, rows: Any, fits: "Fits") -> None:
+        for part, new in zip(self, fits, strict=True):
+            part[rows] = new
+
     @property
     def valid(self) -> Bool[np.ndarray, " model"]:
         return self.exists & self.converged
@@ -76,3 +92,7 @@ class Fits(NamedTuple):
 
     def criterion(self, name: str) -> PerModel:
         return self.aic if name == "aic" else self.bic
+
+    def penalty(self, name: str) -> PerModel:
+        """What the criterion charges for one parameter."""
+        return np.full_like(self.observed, 2.0) if name == "aic" else np.log(np.fmax(self.observed, 1))

@@ -1,10 +1,12 @@
-"""The requests that every procedure makes: fit these models, and score the terms outside this one."""
+"""The requests that every procedure makes: fit these models, and score the terms outside those."""
+
+from typing import Any
 
 import numpy as np
 
 from popest_jax.inference.tasks import Task
 from popest_jax.multilist import cost
-from popest_jax.multilist.fits import FLOOR, Fits, PerParameter, Request
+from popest_jax.multilist.fits import FLOOR, Fits, PerParameter, Request, Tables
 from popest_jax.multilist.problem import Masks, Problem, Tally
 
 # Each is the last class's log factor and log odds: a small easy class, an even split, a large hard class.
@@ -13,63 +15,74 @@ _SAME_LIKELIHOOD = 1e-5
 
 
 def fit_models(
-    problem: Problem, tally: Tally, masks: Masks, starts: PerParameter | None = None, scored: bool = False
+    problem: Problem,
+    tally: Tally,
+    masks: Masks,
+    starts: PerParameter | None = None,
+    tables: Tables | None = None,
+    **wishes: Any,
 ) -> Task[Fits]:
-    """Fit each model, from its start or from independent lists."""
+    """Fit each model to its table, from its start or from independent lists.
+
+    By default each table has one model; one mask or start serves them all. `wishes` complete the `Request`.
+    """
+    tables = np.arange(len(tally.low)) if tables is None else tables
     if starts is None:
-        starts = np.broadcast_to(problem.start(tally), masks.shape)
+        starts = problem.starts(tally)[tables]
     elif problem.model.is_chain:
         starts = np.minimum(np.maximum(starts, problem.start_range[0]), problem.start_range[1])
-    probes = masks if scored else None
+    shape = len(tables), len(problem.sets)
+    masks, starts = np.broadcast_to(masks, shape), np.broadcast_to(starts, shape)
+    request = Request(problem, tally, tables, masks, starts, **wishes)
     if problem.model.classes > 1:
-        return (yield from _fit_mixtures(Request(problem, tally, masks, starts, probes)))
-    return (yield [Request(problem, tally, masks, starts, probes)])[0]
+        return (yield from _fit_mixtures(request._replace(goals=None)))
+    return (yield [request])[0]
 
 
 def _fit_mixtures(request: Request) -> Task[Fits]:
     """A mixture has several peaks, and the best may lie where a class vanishes: start near each."""
-    problem, classes = request.problem, request.problem.model.classes
-    cold = problem.start(request.tally)
-    tries = []
+    problem, classes, count = request.problem, request.problem.model.classes, len(request.tables)
+    cold = problem.starts(request.tally)[request.tables]
+    starts, holds = [], []
     for live in range(1, classes + 1):
         for factor, odds in _CLASS_STARTS if live > 1 else _CLASS_STARTS[:1]:
             start, held = cold.copy(), np.zeros_like(problem.required)
-            start[1:live] = factor * np.arange(1, live) / max(live - 1, 1)
-            start[classes : classes + live - 1] = odds
-            start[problem.orders == 1] -= np.log1p(np.exp(factor + odds)) - np.log1p(np.exp(odds))
+            start[:, 1:live] = factor * np.arange(1, live) / max(live - 1, 1)
+            start[:, classes : classes + live - 1] = odds
+            start[:, problem.orders == 1] -= np.log1p(np.exp(factor + odds)) - np.log1p(np.exp(odds))
             held[live:classes] = held[classes + live - 1 : 2 * classes - 1] = True
-            start[classes + live - 1 : 2 * classes - 1] = FLOOR
-            tries.append((start, held))
+            start[:, classes + live - 1 : 2 * classes - 1] = FLOOR
+            starts.append(start)
+            holds.append(held)
     if (request.starts[:, 1:classes] != 0).any():
-        tries.append((None, np.zeros_like(problem.required)))
-    starts = [
-        np.broadcast_to(request.starts if start is None else start, request.masks.shape) for start, _ in tries
-    ]
-    count = len(request.masks)
-    masks = np.tile(request.masks, (len(tries), 1))
-    held = np.repeat([held for _, held in tries], count, axis=0)
-    probes = None if request.probes is None else masks
-    (fits,) = yield [Request(problem, request.tally, masks, np.concatenate(starts), probes, held)]
-    values = np.nan_to_num(fits.log_likelihood, nan=-np.inf, neginf=-np.inf).reshape(len(tries), count)
+        starts.append(request.starts)
+        holds.append(np.zeros_like(problem.required))
+    tries = request.take(np.tile(np.arange(count), len(starts)))
+    (fits,) = yield [tries._replace(starts=np.concatenate(starts), held=np.repeat(holds, count, axis=0))]
+    values = np.nan_to_num(fits.log_likelihood, nan=-np.inf, neginf=-np.inf).reshape(len(starts), count)
     # Among equals, a settled fit comes first, and then the one with fewest classes.
     is_best = values >= values.max(axis=0) - _SAME_LIKELIHOOD
     chosen = np.argmax(is_best * (1 + fits.valid.reshape(values.shape)), axis=0)
     return fits.take(chosen * count + np.arange(count))
 
 
-def with_scores(problem: Problem, tally: Tally, fit: Fits) -> Task[Fits]:
-    """One scored fit, with the score of every term that could be added to it."""
-    missing = (problem.addable(fit.mask) & np.isnan(fit.change)).nonzero()[0]
-    if not len(missing):
-        return fit
-    own = int(fit.mask.sum())
-    room = cost.width_for(own + 6) - own
-    probes = np.zeros((-(-len(missing) // room), len(fit.mask)), bool)
-    probes[np.arange(len(missing)) // room, missing] = True
-    masks, starts = (np.broadcast_to(part, probes.shape) for part in (fit.mask, fit.params))
+def add_scores(problem: Problem, tally: Tally, fits: Fits, tables: Tables) -> Task[None]:
+    """Complete the scores of these tables' fits with every term that could be added to them."""
+    masks = fits.mask[tables]
+    missing = problem.addable(masks) & np.isnan(fits.change[tables])
+    if not missing.any():
+        return
+    # The terms that do not fit beside the model's own in one evaluation are shared out among several.
+    own, counts = masks.sum(axis=1), missing.sum(axis=1)
+    room = cost.scoring_width(problem, int(own.max()), int(counts.max())) - own
+    shares = -(-counts // room)
+    owners, terms = np.nonzero(missing)
+    rows = (np.cumsum(shares) - shares)[owners] + (np.cumsum(missing, axis=1) - 1)[missing] // room[owners]
+    probes = np.zeros((shares.sum(), masks.shape[1]), bool)
+    probes[rows, terms] = True
+    each = np.repeat(tables, shares)
+    masks = fits.mask[each]
     held = masks & problem.is_heterogeneity if problem.model.classes > 1 else None
-    (found,) = yield [Request(problem, tally, masks, starts, probes, held)]
-    merged = {name: getattr(fit, name).copy() for name in ("change", "guess")}
-    for name, values in merged.items():
-        values[missing] = getattr(found, name)[np.arange(len(missing)) // room, missing]
-    return fit._replace(**merged)
+    (found,) = yield [Request(problem, tally, each, masks, fits.params[each], probes, held)]
+    fits.change[tables[owners], terms] = found.change[rows, terms]
+    fits.guess[tables[owners], terms] = found.guess[rows, terms]

@@ -1,10 +1,10 @@
 """Intervals for N: the profile likelihood of one model, and the bootstrap of a whole search."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from scipy.special import gammaln, xlog1py, xlogy
 
 from popest_jax.inference.profile import Points, profile_limits
@@ -12,9 +12,9 @@ from popest_jax.inference.tasks import Task, together
 from popest_jax.multilist import cost
 from popest_jax.multilist.fits import Fits
 from popest_jax.multilist.fitting import fit_models
+from popest_jax.multilist.found import NOBODY
 from popest_jax.multilist.plan import Plan
 from popest_jax.multilist.problem import Problem, Tally, Values
-from popest_jax.multilist.search import NOBODY
 
 # The profile is followed up to this multiple of the estimate; beyond it, there is no upper limit.
 _FURTHEST = 1e5
@@ -43,9 +43,11 @@ def _multinomial_log_likelihood(tally: Tally, fit: Fits) -> float:
     if tally.span.any():
         return float(fit.log_likelihood - total)
     # The same value, in a form whose rounding does not grow with N.
-    excess = fit.means - tally.low
-    cells = xlog1py(tally.low, excess / np.where(tally.low > 0, tally.low, 1)) - excess
-    return float(np.sum(cells + _log_poisson_at_mean(tally.low)) - total)
+    is_held = tally.low[0] > 0
+    low = tally.low[0, is_held]
+    excess = fit.means[is_held] - low
+    cells = xlog1py(low, excess / low) - excess + _log_poisson_at_mean(low)
+    return float(cells.sum() - fit.means[~is_held].sum() - total)
 
 
 def profile_interval(problem: Problem, tally: Tally, fit: Fits, level: float) -> Task[ProfileInterval]:
@@ -55,11 +57,11 @@ def profile_interval(problem: Problem, tally: Tally, fit: Fits, level: float) ->
     unsettled = []
 
     def at(point: float) -> Task[float]:
-        complete = Tally(np.append(np.expm1(point), tally.low[1:]), tally.span, complete=True)
-        nearest = known[min(known, key=lambda other: abs(other - point))][None] if known else None
-        found = (yield from fit_models(problem, complete, fit.mask[None], nearest)).take(0)
+        complete = Tally(np.append(np.expm1(point), tally.low[0, 1:])[None], tally.span, complete=True)
+        nearest = known[min(known, key=lambda other: abs(other - point))] if known else None
+        found = (yield from fit_models(problem, complete, fit.mask, nearest)).take(0)
         if not found.converged:
-            again = (yield from fit_models(problem, complete, fit.mask[None])).take(0)
+            again = (yield from fit_models(problem, complete, fit.mask)).take(0)
             found = again if again.log_likelihood > found.log_likelihood - 1e-6 else found
         if not found.converged:
             unsettled.append(point)
@@ -91,45 +93,44 @@ def _guessed_error(problem: Problem, fit: Fits) -> float:
     return float(np.clip(np.sqrt(abs(variance) + (not problem.model.is_chain) / (1 + fit.unseen)), 1e-6, 0.8))
 
 
-def resampled(tally: Tally, people: int, weights: Values, count: int, seed: int) -> Iterator[Tally]:
+def resampled(
+    tally: Tally, people: int, weights: Values, count: int, generator: np.random.Generator
+) -> Tally:
     """Tables of `people` drawn by the cells' weights. A suppressed cell stays so while it is in its range."""
-    generator = np.random.default_rng(seed)
-    cells = np.flatnonzero(weights > 0)
-    shares, has_ranges = weights[cells] / weights[cells].sum(), tally.span.any()
-    for _ in range(count):
-        drawn: Int[np.ndarray, " cell"] = generator.multinomial(people, shares)
-        low, span = np.zeros(len(weights)), tally.span
-        low[cells] = drawn
-        low[0] = 0
-        if has_ranges:
-            is_hidden = (low >= tally.low) & (low <= tally.low + tally.span)
-            low, span = np.where(is_hidden, tally.low, low), tally.span * is_hidden
-        yield Tally(low, span)
-
-
-def bootstrap_tables(tally: Tally, fit: Fits, count: int, seed: int) -> Iterator[Tally]:
-    """Resample the whole estimated population, the unseen included."""
-    return resampled(tally, round(float(fit.size)), np.append(fit.unseen, fit.filled[1:]), count, seed)
+    cells, low = np.flatnonzero(weights > 0), np.zeros((count, len(weights)))
+    low[:, cells] = generator.multinomial(people, weights[cells] / weights[cells].sum(), count)
+    low[:, 0] = 0
+    if not tally.span.any():
+        return Tally(low, np.broadcast_to(tally.span, low.shape))
+    is_hidden = (low >= tally.low) & (low <= tally.low + tally.span)
+    return Tally(np.where(is_hidden, tally.low, low), tally.span * is_hidden)
 
 
 def bootstrap(
     plan: Plan, problems: list[Problem], tally: Tally, fit: Fits, advance: Callable[[int], None]
 ) -> Task[Float[np.ndarray, "replicate 2"]]:
-    """N and the model-averaged N in each replicate, which repeats every choice. Infinity for no estimate."""
+    """N and the model-averaged N in each replicate, which repeats every choice. Infinity for no estimate.
 
-    def replicate(table: Tally) -> Task[tuple[float, float]]:
-        found = (yield from plan.select(problems, table)).found
-        advance(1)
-        return (float(found.fit.size), found.averaged) if found.fit.valid else (np.inf, np.inf)
-
-    tables = bootstrap_tables(tally, fit, plan.options.replicates, plan.options.seed)
-    return np.array((yield from together(map(replicate, tables), tables_in_hand(plan))))
+    The whole estimated population is resampled, the unseen included.
+    """
+    # Whole numbers keep the draws the same whatever the fit's rounding errors.
+    people = round(float(fit.size))
+    weights = np.append(max(people - fit.observed, 0), fit.filled[1:]).round(3)
+    generator, total, sizes = np.random.default_rng(plan.options.seed), plan.options.replicates, []
+    for block in np.array_split(np.arange(total), -(-total // tables_in_hand(plan))):
+        rivals, chosen = yield from plan.select(
+            problems, resampled(tally, people, weights, len(block), generator)
+        )
+        found = np.array([(rival.fits.size, rival.averaged) for rival in rivals])[
+            chosen, :, np.arange(len(block))
+        ]
+        sizes.append(np.where(np.isinf(found[:, :1]), np.inf, found))
+        advance(len(block))
+    return np.concatenate(sizes)
 
 
 def tables_in_hand(plan: Plan) -> int:
-    """How many searches to run side by side: enough to fill the batches, few enough for a steady bar."""
-    fits_at_once = plan.search_seconds() / plan.fit_seconds() / 25
-    most = min(
-        cost.table_capacity(plan.problem(plan.model)) / max(fits_at_once, 1), 10 / plan.search_seconds()
-    )
-    return max(2, int(most))
+    """How many tables to search side by side: enough to fill the batches, few enough for a steady bar."""
+    fits_at_once = max(plan.search_seconds() / plan.fit_seconds() / 10, 1)
+    most = cost.fits_in_hand(plan.problem(plan.model)) / fits_at_once
+    return max(2, int(min(most, cost.SECONDS_PER_BLOCK / plan.search_seconds())))

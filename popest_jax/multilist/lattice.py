@@ -1,8 +1,6 @@
 """The subsets of the lists, level by level, and which of them a model can reach."""
 
-import functools
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,28 +10,18 @@ from popest_jax.multilist.specification import Specification
 
 Patterns = Int[np.ndarray, " cell"]
 
-# The pattern of the one cell that holds everyone deeper than a lattice goes.
+# Stands for every pattern that a lattice leaves out.
 REST = -1
 
 
-class Level(NamedTuple):
-    """The subsets of one size. Each has one parent in the level before for each list that it holds."""
-
-    cells: slice
-    parents: Int[np.ndarray, "cell parent"]
-    joined: Int[np.ndarray, "cell parent"]
-
-
 class Lattice(NamedTuple):
-    """The subsets of at most `depth` lists, smallest first."""
+    """Sets of lists, smallest first, that include every subset of each.
+
+    `parents` gives the position of each set without each list, or the number of sets if it lacks that list.
+    """
 
     states: Patterns
-    levels: tuple[Level, ...]
-    is_cut: bool
-
-    @property
-    def patterns(self) -> Patterns:
-        return np.append(self.states, REST) if self.is_cut else self.states
+    parents: Int[np.ndarray, "cell list"]
 
 
 def members(patterns: Patterns, n_lists: int) -> Bool[np.ndarray, "cell list"]:
@@ -53,20 +41,31 @@ def pattern_names(patterns: Patterns, lists: Sequence[str]) -> list[str]:
     def name(pattern: int) -> str:
         return " + ".join(label for bit, label in enumerate(lists) if pattern >> bit & 1)
 
-    return ["(on more lists than anyone seen)" if cell == REST else name(cell) for cell in patterns.tolist()]
+    return ["(any other pattern)" if cell == REST else name(cell) for cell in patterns.tolist()]
 
 
-@functools.lru_cache(16)
-def lattice(n_lists: int, depth: int) -> Lattice:
-    sizes = np.bitwise_count(np.arange(1 << n_lists))
-    rows = [np.flatnonzero(sizes == size) for size in range(depth + 1)]
-    levels = [Level(slice(0, 1), np.zeros((1, 0), int), np.zeros((1, 0), int))]
-    for before, row in pairwise(rows):
-        joined = np.nonzero(members(row, n_lists))[1].reshape(len(row), -1)
-        start = levels[-1].cells.stop
-        parents = np.searchsorted(before, row[:, None] ^ (1 << joined))
-        levels.append(Level(slice(start, start + len(row)), parents, joined))
-    return Lattice(np.concatenate(rows), tuple(levels), depth < n_lists)
+def lattice(n_lists: int, patterns: Patterns | None = None) -> Lattice:
+    """These patterns with all their subsets and each single list or, by default, every pattern."""
+    singles = 1 << np.arange(n_lists)
+    is_state = np.full(1 << n_lists, patterns is None)
+    if patterns is not None:
+        is_state[np.append(patterns, singles)] = True
+        for single in singles:
+            halves = is_state.reshape(-1, 2, single)
+            halves[:, 0] |= halves[:, 1]
+    states = np.flatnonzero(is_state)
+    states = states[np.argsort(np.bitwise_count(states), kind="stable")]
+    positions = np.zeros(1 << n_lists, int)
+    positions[states] = np.arange(len(states))
+    return Lattice(
+        states, np.where(members(states, n_lists), positions[states[:, None] ^ singles], len(states))
+    )
+
+
+def levels(states: Patterns) -> list[slice]:
+    """The runs of sets of one size."""
+    edges = np.append(0, np.cumsum(np.bincount(np.bitwise_count(states)))).tolist()
+    return list(map(slice, edges[:-1], edges[1:]))
 
 
 def prerequisites(model: Specification) -> Int[np.ndarray, " list"]:
@@ -95,12 +94,13 @@ def reach(
     model: Specification, grid: Lattice
 ) -> tuple[Bool[np.ndarray, " cell"], Bool[np.ndarray, "state list"]]:
     """The cells that the chain can end in, and the steps that it can ever take."""
-    allowed = allowed_steps(model, grid.states)
-    reached, taken = grid.states == 0, np.zeros_like(allowed)
+    allowed, lists = allowed_steps(model, grid.states), np.arange(len(model.lists))
+    reached = grid.states == 0
+    taken = np.zeros((len(reached) + 1, len(lists)), bool)  # The last row is that of no parent.
     for is_open in segments(model)[1]:
-        for before, level in pairwise(grid.levels):
-            parents = before.cells.start + level.parents
-            steps = reached[parents] & allowed[parents, level.joined] & is_open[level.joined]
-            reached[level.cells] |= steps.any(axis=1)
-        taken |= reached[:, None] & allowed & is_open
-    return (np.append(reached, taken[grid.levels[-1].cells].any()) if grid.is_cut else reached), taken
+        moves = np.zeros_like(taken)
+        for level in levels(grid.states):
+            reached[level] |= moves[grid.parents[level], lists].any(axis=1)
+            moves[level] = reached[level, None] & allowed[level] & is_open
+        taken |= moves
+    return reached, taken[:-1]

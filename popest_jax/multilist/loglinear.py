@@ -4,6 +4,8 @@ The information between two terms is the sum of the weights over the cells that 
 of the table gives it for every pair of terms at once.
 """
 
+from typing import ClassVar
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from popest_jax.inference.directions import Vector
 from popest_jax.inference.maximize import Evaluation
 from popest_jax.multilist.columns import NO_SET, Columns, class_effects
 from popest_jax.multilist.lattice import Patterns, contains, members, prerequisites
-from popest_jax.multilist.poisson import Cells, Counts, cell_fit
+from popest_jax.multilist.poisson import CellFit, Cells, Counts, cell_fit
 from popest_jax.multilist.specification import Specification
 
 _LISTS_PER_PRODUCT = 6
@@ -35,6 +37,7 @@ class LogLinearKernel(eqx.Module):
     n_lists: int = eqx.field(static=True)
     heterogeneity: str | None = eqx.field(static=True)
     classes: int = eqx.field(static=True)
+    is_sparse: ClassVar[bool] = False
 
     @classmethod
     def of(cls, model: Specification) -> "LogLinearKernel":
@@ -59,10 +62,17 @@ class LogLinearKernel(eqx.Module):
         log_means = ((upper * params) @ lower.T.astype(params.dtype)).ravel()
         return log_means + self._by_size(params)[self._sizes] if self._extra else log_means
 
-    def evaluate(
-        self, params: Vector, columns: Columns, counts: Counts, scored: Bool[Array, " cell"]
-    ) -> Evaluation:
-        cells = cell_fit(self.log_means(params, columns), counts, scored)
+    def log_likelihood(self, params: Vector, columns: Columns, counts: Counts) -> Float[Array, ""]:
+        return self.fitted(params, columns, counts).value
+
+    def fitted(
+        self, params: Vector, columns: Columns, counts: Counts, complete: ArrayLike = False
+    ) -> CellFit:
+        scored = jnp.logical_and(self.possible, jnp.logical_or(complete, jnp.arange(1 << self.n_lists) != 0))
+        return cell_fit(self.log_means(params, columns), counts, scored)
+
+    def evaluate(self, params: Vector, columns: Columns, counts: Counts, complete: ArrayLike) -> Evaluation:
+        cells = self.fitted(params, columns, counts, complete)
         is_term = jnp.asarray(columns.sets) != NO_SET
         sets = jnp.where(is_term, columns.sets, 0)
         sums = self._over_supersets(jnp.stack([cells.slope, cells.curvature]))

@@ -13,7 +13,7 @@ from popest_jax.errors import InputError
 from popest_jax.multilist.columns import Columns
 from popest_jax.multilist.data import contradiction, read_overlaps
 from popest_jax.multilist.lattice import Patterns
-from popest_jax.multilist.poisson import Cells, Counts, cell_fit
+from popest_jax.multilist.poisson import Cells, Counts
 from popest_jax.multilist.problem import Kernel, Problem, Tally, build_problem
 from popest_jax.multilist.specification import Specification, specify
 from popest_jax.runtime import padded_size, require_float64
@@ -54,33 +54,34 @@ class Model(eqx.Module):
             raise InputError(reason)
         tally = problem.tally(overlaps)
         widest = int(tally.span.max())
-        return Counts(tally.low, tally.span, widest and padded_size(widest))
+        return Counts(tally.low[0], tally.span[0], widest and padded_size(widest))
 
     def initial_params(self, data: Counts) -> Float[np.ndarray, " parameter"]:
         """A rough fit of independent lists. Call it outside `jit`."""
-        params = build_problem(self.specification).start(Tally(np.asarray(data.low), np.asarray(data.span)))
+        tally = Tally(np.atleast_2d(data.low), np.atleast_2d(data.span))
+        params = build_problem(self.specification).starts(tally)[0]
         classes = self.specification.classes
         params[1:classes] = np.arange(1, classes)  # Equal classes would be a saddle point.
         return params
 
     def expected_counts(self, params: Params) -> Cells:
         """The mean of each cell in `patterns`. Their sum is the expected N."""
-        return jnp.where(self.kernel.possible, jnp.exp(self._log_means(params)), 0.0)
+        log_means = self.kernel.log_means(self._checked(params), self.columns)
+        return jnp.where(self.kernel.possible, jnp.exp(log_means), 0.0)
 
     def log_likelihood(self, params: Params, data: Counts) -> Float[Array, ""]:
         """The Poisson log-likelihood of the cells that can be seen, with its constant. Needs float64."""
-        scored = self.kernel.possible & (self.patterns != 0)
-        constant = jnp.sum(jnp.where(scored, gammaln(jnp.asarray(data.low) + 1.0), 0.0))
-        return cell_fit(self._log_means(params), data, scored).value - constant
+        value = self.kernel.log_likelihood(self._checked(params), self.columns, data)
+        return value - jnp.sum(jnp.where(self.kernel.possible, gammaln(jnp.asarray(data.low) + 1.0), 0.0)[1:])
 
-    def _log_means(self, params: Params) -> Cells:
+    def _checked(self, params: Params) -> Float[Array, " parameter"]:
         require_float64("A multi-list likelihood")
         params = jnp.asarray(params, float)
         if params.shape != (len(self.parameter_names),):
             raise InputError(
                 f"params has the shape {params.shape}; give one value each for {self.parameter_names}."
             )
-        return self.kernel.log_means(params, self.columns)
+        return params
 
 
 class Chain(Model):
@@ -90,7 +91,7 @@ class Chain(Model):
         self,
         lists: Sequence[str],
         *,
-        terms: Any = (),
+        term: Any = (),
         absorbing: Any = (),
         ordered: Any = (),
         window: Any = (),
@@ -98,7 +99,7 @@ class Chain(Model):
         classes: int = 1,
     ) -> None:
         structure = {"absorbing": absorbing, "ordered": ordered, "window": window, "exposure": exposure}
-        super().__init__(build_problem(specify("ctmc", lists, terms=terms, classes=classes, **structure)))
+        super().__init__(build_problem(specify("ctmc", lists, term=term, classes=classes, **structure)))
 
 
 class LogLinear(Model):
@@ -108,13 +109,11 @@ class LogLinear(Model):
         self,
         lists: Sequence[str],
         *,
-        terms: Any = (),
+        term: Any = (),
         absorbing: Any = (),
         ordered: Any = (),
         heterogeneity: str | None = None,
         classes: int = 1,
     ) -> None:
         structure = {"absorbing": absorbing, "ordered": ordered, "heterogeneity": heterogeneity}
-        super().__init__(
-            build_problem(specify("loglinear", lists, terms=terms, classes=classes, **structure))
-        )
+        super().__init__(build_problem(specify("loglinear", lists, term=term, classes=classes, **structure)))

@@ -9,7 +9,7 @@ from popest_jax.errors import first_few
 from popest_jax.multilist.analysis import Analysis
 from popest_jax.multilist.diagnostics import degrees_of_freedom
 from popest_jax.multilist.fits import FLOOR
-from popest_jax.multilist.search import NOBODY
+from popest_jax.multilist.found import NOBODY
 from popest_jax.multilist.specification import Specification
 from popest_jax.multilist.tables import ABOUT_AS_WELL
 from popest_jax.results import format_number

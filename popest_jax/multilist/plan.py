@@ -5,52 +5,60 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from popest_jax.errors import InputError
 from popest_jax.inference.tasks import Task, together
 from popest_jax.multilist import cost, search
 from popest_jax.multilist.all_models import all_models, hierarchical_models
+from popest_jax.multilist.contour import STEP_RATE
 from popest_jax.multilist.data import Observed, Overlaps, contradiction
+from popest_jax.multilist.found import Found, starting
+from popest_jax.multilist.lattice import lattice, members
 from popest_jax.multilist.options import Options
-from popest_jax.multilist.problem import MAX_STATES, Problem, Tally, build_problem
-from popest_jax.multilist.search import Found
+from popest_jax.multilist.problem import Extent, Problem, Tally, build_problem, rough_fit
 from popest_jax.multilist.specification import Specification
 from popest_jax.runtime import padded_size
 
 _ALWAYS_WHOLE = 6
+_WORTH_LEAVING_OUT = 0.75
 _TIE = 1e-4
 
 
 class Selection(NamedTuple):
-    """The chosen search, and with `--absorbing auto` that under each assumption."""
+    """The search under each assumption about absorbing lists, and the one that each table chose."""
 
-    found: Found
     rivals: list[Found]
+    chosen: Int[np.ndarray, " table"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     model: Specification
     options: Options
-    depth: int
-    widest: int
-    _problems: dict[Specification, Problem] = dataclasses.field(default_factory=dict)
+    extent: Extent
+    _problems: dict[tuple[Specification, bool], Problem] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Specification, options: Options, observed: Observed) -> "Plan":
         """Check that the data can occur under the model."""
         whole = observed.whole
         widest = int(max(part.span.max(initial=0) for part in observed.groups.values()))
-        plan = cls(model, options, _depth(model, options, whole), widest and padded_size(widest))
+        plan = cls(
+            model, options, _extent(model, options, whole)._replace(widest=widest and padded_size(widest))
+        )
         problem = plan.problem(model)
         if reason := contradiction(whole, model, problem.patterns[problem.possible]):
             raise InputError(reason)
         return plan
 
-    def problem(self, model: Specification) -> Problem:
-        if model not in self._problems:
-            self._problems[model] = build_problem(model, self.options.scope, self.depth, self.widest)
-        return self._problems[model]
+    def problem(self, model: Specification, whole: bool = False) -> Problem:
+        """With `whole`, it has a cell for every pattern, and not only for those that the data need."""
+        key = model, whole or self.extent.grid is None
+        if key not in self._problems:
+            extent = self.extent._replace(grid=None) if whole else self.extent
+            self._problems[key] = build_problem(model, self.options.scope, extent)
+        return self._problems[key]
 
     def problems(self, model: Specification, overlaps: Overlaps) -> list[Problem]:
         """The model's problem and, with `auto`, one for each list that the data allow to be absorbing."""
@@ -72,19 +80,17 @@ class Plan:
         method, criterion = self.options.select, self.options.criterion
         if method in ("forward", "backward", "both"):
             return search.stepwise(problem, tally, criterion, method)
-        searches = {"none": search.starting, "accelerated": search.accelerated, "threshold": search.threshold}
+        searches = {"none": starting, "accelerated": search.accelerated, "threshold": search.threshold}
         return searches.get(method, all_models)(problem, tally, criterion)
 
     def select(self, problems: list[Problem], tally: Tally) -> Task[Selection]:
         """Search under each assumption about absorbing lists, and keep the best by BIC."""
-        if len(problems) == 1:
-            return Selection((yield from self.search(problems[0], tally)), [])
         rivals = yield from together(self.search(problem, tally) for problem in problems)
-        values = np.array([found.fit.bic for found in rivals])
-        return Selection(rivals[np.argmax(values <= values.min() + _TIE)], rivals)
+        values = np.array([found.fits.bic for found in rivals])
+        return Selection(rivals, np.argmax(values <= values.min(axis=0) + _TIE, axis=0))
 
-    def fit_seconds(self) -> float:
-        problem = self.problem(self.model)
+    def fit_seconds(self, whole: bool = False) -> float:
+        problem = self.problem(self.model, whole)
         return cost.fit_seconds(problem, int((~problem.required).sum() // 4))
 
     def search_seconds(self) -> float:
@@ -104,18 +110,15 @@ class Plan:
         return count * self.fit_seconds() * (1 + self.options.auto * len(self.model.used))
 
 
-def _depth(model: Specification, options: Options, overlaps: Overlaps) -> int:
-    """How deep the chain's lattice must go. Cells deeper than anyone seen matter only through their sum."""
+def _extent(model: Specification, options: Options, overlaps: Overlaps) -> Extent:
+    """A chain on many lists needs only the patterns that people have, and their subsets."""
     n_lists = len(model.lists)
-
-    def states(depth: int) -> int:
-        return sum(math.comb(n_lists, size) for size in range(depth + 1))
-
-    # The threshold search needs each pair's whole overlap, and an ordered term may first act deep down.
-    if n_lists <= _ALWAYS_WHOLE or options.select == "threshold" or model.ordered:
-        return n_lists
-    orders = [options.scope.max_order, *(len(term.lists) for term in model.terms)]
-    needed = min(max(int(np.bitwise_count(overlaps.patterns).max()), *orders), n_lists)
-    padded = min(padded_size(needed, 3), n_lists)
-    choices = [n_lists] * (states(padded) > 0.8 * 2**n_lists) + [padded]
-    return next((depth for depth in choices if states(depth) <= MAX_STATES), needed)
+    # The threshold search needs each pair's whole overlap.
+    if not model.is_chain or n_lists <= _ALWAYS_WHOLE or options.select == "threshold":
+        return Extent()
+    grid = lattice(n_lists, overlaps.patterns)
+    if padded_size(len(grid.states) + n_lists + 2) > _WORTH_LEAVING_OUT * 2**n_lists:
+        return Extent()
+    _, shares = rough_fit((overlaps.low + overlaps.span / 2)[None], members(overlaps.patterns, n_lists))
+    # Terms may raise the rate of leaving the empty set above this rough one, so the steps leave room.
+    return Extent(grid, math.ceil(-np.log1p(-shares).sum() / (0.75 * STEP_RATE)))

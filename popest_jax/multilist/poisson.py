@@ -27,10 +27,13 @@ class CellFit(NamedTuple):
     means: Cells
 
 
-def cell_fit(log_means: Cells, counts: Counts, scored: Bool[ArrayLike, " cell"]) -> CellFit:
-    """The likelihood of the `scored` cells."""
+def cell_fit(
+    log_means: Cells, counts: Counts, scored: Bool[ArrayLike, " cell"], charged: ArrayLike = True
+) -> CellFit:
+    """The likelihood of the `scored` cells. The mean is taken off only in those that are `charged`."""
     low, means = jnp.asarray(counts.low), jnp.exp(log_means)
-    values, slope, curvature = low * log_means - means, low - means, means
+    charges = jnp.where(charged, means, 0.0)
+    values, slope, curvature = low * log_means - charges, low - charges, charges
     if counts.widest:
         above = jnp.arange(counts.widest + 1.0)[:, None]
         # The log of each count's probability over that of the lowest count in the range.
@@ -39,6 +42,6 @@ def cell_fit(log_means: Cells, counts: Counts, scored: Bool[ArrayLike, " cell"])
         shares = jax.nn.softmax(ratios, axis=0)
         excess = jnp.sum(shares * above, axis=0)
         values, slope = values + jax.nn.logsumexp(ratios, axis=0), slope + excess
-        curvature = jnp.maximum(means - jnp.sum(shares * (above - excess) ** 2, axis=0), 0.0)
+        curvature = charges - jnp.minimum(jnp.sum(shares * (above - excess) ** 2, axis=0), means)
     values, slope, curvature = (jnp.where(scored, part, 0.0) for part in (values, slope, curvature))
     return CellFit(values.sum(), slope, curvature, means)

@@ -11,7 +11,7 @@ from popest_jax.inference import nuts
 from popest_jax.inference.directions import Vector
 from popest_jax.multilist.analysis import Analysis
 from popest_jax.multilist.columns import Columns
-from popest_jax.multilist.poisson import CellFit, Counts, cell_fit
+from popest_jax.multilist.poisson import Counts
 from popest_jax.multilist.problem import Kernel
 
 # Standard deviations of normal priors about zero. The level's prior is flat, which is 1/N for N.
@@ -27,37 +27,34 @@ class _Target(NamedTuple):
     precision: Float[ArrayLike, " parameter"]
 
 
-def _cells(params: Vector, target: _Target) -> CellFit:
-    scored = target.kernel.possible & (target.kernel.patterns != 0)
-    return cell_fit(target.kernel.log_means(params, target.columns), target.counts, scored)
-
-
 def _log_density(params: Vector, target: _Target) -> Float[Array, ""]:
-    return _cells(params, target).value - jnp.sum(target.precision * params**2) / 2
+    value = target.kernel.log_likelihood(params, target.columns, target.counts)
+    return value - jnp.sum(target.precision * params**2) / 2
 
 
 @jax.jit
 def _seen_and_unseen(positions: Float[Array, "draw parameter"], target: _Target) -> tuple[Array, Array]:
     def one(params: Vector) -> tuple[Array, Array]:
-        cells = _cells(params, target)
+        cells = target.kernel.fitted(params, target.columns, target.counts)
         return jnp.sum(((cells.slope + cells.means) * target.kernel.possible)[1:]).round(6), cells.means[0]
 
     return jax.lax.map(one, positions)
 
 
 def sample(analysis: Analysis, seed: int, parallel: bool) -> nuts.Posterior:
-    problem, fit, options = analysis.problem, analysis.fit, analysis.plan.options
+    problem, fit, options = analysis.found.problem, analysis.fit, analysis.plan.options
+    tally = problem.tally(analysis.overlaps)
     has_classes = problem.model.classes > 1
     scales = np.where(problem.orders == 1, _LIST_SCALE, _TERM_SCALE)
     scales[problem.is_heterogeneity & has_classes] = _CLASS_SCALE
     precision = np.append(0.0, scales[1:] ** -2.0)
-    counts = Counts(analysis.tally.low, analysis.tally.span, problem.widest)
+    counts = Counts(tally.low[0], tally.span[0], problem.widest)
     target = _Target(problem.kernel, problem.columns, counts, precision)
 
     # A best fit at a boundary says nothing of the posterior's shape; the sampler then finds the mode.
     size = len(precision)
     is_inside = (np.abs(fit.params) * np.sqrt(precision) < 1.5).all() and not has_classes
-    start = fit.params if is_inside else problem.start(analysis.tally)
+    start = fit.params if is_inside else problem.starts(tally)[0]
     start[1 : problem.model.classes] = np.arange(1, problem.model.classes)
     covariance = np.linalg.inv(fit.information[:size, :size] + np.diag(precision)) if is_inside else None
     # Classes can swap labels, and the lists' effects change with them.

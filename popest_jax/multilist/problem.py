@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Sequence
 from itertools import combinations, permutations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -17,7 +17,8 @@ from popest_jax.errors import InputError
 from popest_jax.multilist.chain import ChainKernel
 from popest_jax.multilist.columns import NO_SET, Columns
 from popest_jax.multilist.data import Overlaps
-from popest_jax.multilist.lattice import Patterns, contains, members, prerequisites, reach
+from popest_jax.multilist.graph import build_graph
+from popest_jax.multilist.lattice import Lattice, Patterns, contains, lattice, members, prerequisites, reach
 from popest_jax.multilist.loglinear import LogLinearKernel, heterogeneity_columns
 from popest_jax.multilist.specification import Specification
 from popest_jax.multilist.terms import Term
@@ -34,16 +35,20 @@ _SMALL_STATES = 2048
 _ZERO = 1e-7
 
 
-class Tally:
-    """One table, cell by cell. When it is `complete`, the first cell is a supposed count of the unseen."""
+class Tally(NamedTuple):
+    """Tables, cell by cell. When they are `complete`, the first cell is a supposed count of the unseen."""
 
-    def __init__(self, low: Values, span: Values, complete: bool = False) -> None:
-        self.low, self.span, self.complete = low, span, complete
+    low: Float[np.ndarray, "table cell"]
+    span: Float[np.ndarray, "table cell"]
+    complete: bool = False
 
-    @functools.cached_property
-    def support(self) -> bytes:
-        """The cells that surely hold someone, which alone decide whether an estimate exists."""
-        return (1 + np.flatnonzero(self.low[1:])).tobytes()
+
+class Extent(NamedTuple):
+    """The sets that a chain needs (None for all), its steps in time, and the widest suppressed range."""
+
+    grid: Lattice | None = None
+    steps: int = 1
+    widest: int = 0
 
 
 class Scope(NamedTuple):
@@ -61,9 +66,10 @@ class Problem:
         terms: each parameter's term; the level and heterogeneity have one with no lists.
         required: the parameters of every model.
         redundant: the terms that were asked for, but that change nothing beside the others.
-        needs: whether a term may only enter after another.
+        needs: 1 where a term may only enter after another.
         widest: the widest range of a suppressed count, padded.
-        memory: what is known of each support, for the checks of existence.
+        visible: the patterns that could be seen, as far as the checks of existence need them.
+        memory: the verdicts of the slowest of those checks.
     """
 
     model: Specification
@@ -74,10 +80,11 @@ class Problem:
     targets: Int[np.ndarray, " parameter"]
     required: Mask
     redundant: tuple[Term, ...]
-    needs: Bool[np.ndarray, "parameter parameter"]
+    needs: Float[np.ndarray, "parameter parameter"]
     gram: Float[np.ndarray, "parameter parameter"]
     widest: int
-    memory: dict[bytes, Any] = dataclasses.field(default_factory=dict)
+    visible: Patterns
+    memory: dict[bytes, bool] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def patterns(self) -> Patterns:
@@ -116,11 +123,11 @@ class Problem:
     def term_names(self, mask: Mask) -> list[str]:
         return [self.names[index] for index in np.flatnonzero(mask & (self.orders > 1))]
 
-    def addable(self, mask: Mask) -> Mask:
-        return ~mask & ~(self.needs @ ~mask)
+    def addable(self, masks: Masks) -> Masks:
+        return ~masks & (~masks @ self.needs.T == 0)
 
-    def droppable(self, mask: Mask) -> Mask:
-        return mask & ~self.required & ~(mask @ self.needs)
+    def droppable(self, masks: Masks) -> Masks:
+        return masks & ~self.required & (masks @ self.needs == 0)
 
     def tally(self, overlaps: Overlaps) -> Tally:
         """The counts, in this problem's cells. A range in a cell that cannot occur stands for zero."""
@@ -128,21 +135,21 @@ class Problem:
         cells = order[np.searchsorted(self.patterns, overlaps.patterns, sorter=order)]
         low, span = np.zeros((2, len(order)))
         low[cells], span[cells] = overlaps.low, overlaps.span
-        return Tally(low, span * self.possible)
+        return Tally(low[None], (span * self.possible)[None])
 
-    def start(self, tally: Tally) -> Float[np.ndarray, " parameter"]:
+    def starts(self, tally: Tally) -> Float[np.ndarray, "table parameter"]:
         """Independent lists, with N from their pairs' overlaps."""
-        cells = 1 + np.flatnonzero((tally.low + tally.span)[1:])
-        counts = tally.low[cells] + tally.span[cells] / 2
-        on = members(self.patterns[cells], len(self.model.lists))
-        totals, sizes, seen = counts @ on + 0.1, on.sum(axis=1), counts.sum() + 0.5
-        size = (totals.sum() ** 2 - totals @ totals) / (counts @ (sizes * (sizes - 1)) + 1)
-        size = seen + tally.low[0] + 0.5 if tally.complete else max(size, 1.05 * seen)
-        missed = np.log1p(-totals / size)
-        effects = np.log(-missed) if self.model.is_chain else np.log(totals / size) - missed
-        params = np.zeros(len(self.sets))
-        params[0] = math.log(size) + (0 if self.model.is_chain else missed.sum())
-        params[self.orders == 1] = effects[[self.model.lists.index(name) for name in self.model.used]]
+        counts = tally.low + tally.span / 2
+        cells = 1 + np.flatnonzero(counts[:, 1:].any(axis=0))
+        unseen = tally.low[:, :1] if tally.complete else None
+        size, shares = rough_fit(
+            counts[:, cells], members(self.patterns[cells], len(self.model.lists)), unseen
+        )
+        missed = np.log1p(-shares)
+        effects = np.log(-missed) if self.model.is_chain else np.log(shares) - missed
+        params = np.zeros((len(counts), len(self.sets)))
+        params[:, 0] = np.log(size) + (0 if self.model.is_chain else missed.sum(axis=1))
+        params[:, self.orders == 1] = effects[:, [self.model.lists.index(name) for name in self.model.used]]
         return params
 
     def independent(self, mask: Mask) -> Mask:
@@ -150,24 +157,34 @@ class Problem:
         return self.required | _independent(self.gram, mask & ~self.required)[0]
 
 
-def build_problem(
-    model: Specification, scope: Scope | None = None, depth: int | None = None, widest: int = 0
-) -> Problem:
-    """`depth` cuts the chain's lattice; nobody may have been seen on more lists than that."""
-    scope = scope or Scope()
+def rough_fit(
+    counts: Float[np.ndarray, "table cell"],
+    on: Bool[np.ndarray, "cell list"],
+    unseen: Float[np.ndarray, "table 1"] | None = None,
+) -> tuple[Float[np.ndarray, " table"], Float[np.ndarray, "table list"]]:
+    """N from the pairs' overlaps, unless the unseen are given, and the share of it on each list."""
+    totals, sizes, seen = counts @ on + 0.1, on.sum(axis=1), counts.sum(axis=1) + 0.5
+    size = (totals.sum(axis=1) ** 2 - (totals**2).sum(axis=1)) / (counts @ (sizes * (sizes - 1)) + 1)
+    size = np.maximum(size, 1.05 * seen) if unseen is None else seen + unseen[:, 0] + 0.5
+    return size, totals / size[:, None]
+
+
+def build_problem(model: Specification, scope: Scope | None = None, extent: Extent | None = None) -> Problem:
+    scope, extent = scope or Scope(), extent or Extent()
     forced = [] if model.is_chain else list(combinations(model.used, 2))
     forced = [Term(pair) for pair in forced if not set(pair).isdisjoint(model.absorbing)]
     asked = [*(Term((name,)) for name in model.used), *dict.fromkeys([*model.terms, *forced])]
     heterogeneity = _heterogeneity_names(model)
     given = [Term(())] * (1 + len(heterogeneity)) + asked
     terms = given + [term for term in _candidates(model.used, scope) if term not in asked]
-    kernel = _kernel(model, depth, scope.directed or any(term.directed for term in terms), len(terms))
+    kernel = _kernel(model, extent, terms)
     sets = np.array([model.bits(term.lists) for term in terms], np.int32)
     targets = np.array([model.bits(term.lists[term.directed :]) for term in terms], np.int32)
     sets[1 : 1 + len(heterogeneity)] = NO_SET
 
     is_given = np.arange(len(terms)) < len(given)
-    required, gram = _independent(_gram(model, kernel, sets, targets), is_given)
+    gram, visible = _gram(model, kernel, sets, targets)
+    required, gram = _independent(gram, is_given)
     required[: 1 + len(heterogeneity)] = True
     if closed := [name for name in model.used if not required[terms.index(Term((name,)))]]:
         raise InputError(f"Nobody could ever join {closed[0]!r}. Change --window or --ordered.")
@@ -178,9 +195,11 @@ def build_problem(
     names += tuple(str(term) for term in kept[len(names) :])
     sets, targets, required = sets[keep], targets[keep], required[keep]
     needs = contains(sets, sets) & (sets[:, None] != sets) & (sets == targets) & (sets != NO_SET)
-    needs &= ~required
+    needs = (needs & ~required).astype(float)
     gram = gram[np.ix_(keep, keep)]
-    return Problem(model, kernel, names, kept, sets, targets, required, redundant, needs, gram, widest)
+    return Problem(
+        model, kernel, names, kept, sets, targets, required, redundant, needs, gram, extent.widest, visible
+    )
 
 
 def _heterogeneity_names(model: Specification) -> list[str]:
@@ -202,43 +221,47 @@ def _candidates(lists: Sequence[str], scope: Scope) -> list[Term]:
     return terms + [Term(pair, True) for pair in permutations(lists, 2) if scope.directed and orders]
 
 
-def _kernel(model: Specification, depth: int | None, directed: bool, n_terms: int) -> Kernel:
-    if n_terms > 2 * MAX_TERMS:
-        raise InputError(f"The model has {n_terms:,} terms, which is too many. Give fewer with --term.")
+def _kernel(model: Specification, extent: Extent, terms: list[Term]) -> Kernel:
+    if len(terms) > 2 * MAX_TERMS:
+        raise InputError(f"The model has {len(terms):,} terms, which is too many. Give fewer with --term.")
     if not model.is_chain:
         return LogLinearKernel.of(model)
-    depth = len(model.lists) if depth is None else depth
-    if (states := sum(math.comb(len(model.lists), size) for size in range(depth + 1))) > MAX_STATES:
+    if (states := len(extent.grid.states) if extent.grid else 1 << len(model.lists)) > MAX_STATES:
         raise InputError(
             f"The chain would have {states:,} states, and the limit is {MAX_STATES:,} (16 lists). "
             "Use --model loglinear, or merge the smallest lists."
         )
-    return ChainKernel.of(model, depth, directed)
+    graph = build_graph(model, extent.grid or lattice(len(model.lists)), extent.steps)
+    order = max(2, *(len(term.lists) for term in terms)) if graph.is_sparse else 0
+    return ChainKernel(graph, any(term.directed for term in terms), model.classes, order)
 
 
 def _gram(
     model: Specification, kernel: Kernel, sets: Int[np.ndarray, " p"], targets: Int[np.ndarray, " p"]
-) -> Float[np.ndarray, "p p"]:
-    """Products of the terms' columns: over the chain's steps, or over the log-linear model's cells.
+) -> tuple[Float[np.ndarray, "p p"], Patterns]:
+    """Products of the terms' columns, over the chain's steps or the other model's cells; and those cells.
 
     The small states, and those at which each term first acts, show every dependence among the columns.
     """
     n_lists = len(model.lists)
-    states = kernel.grid.states if isinstance(kernel, ChainKernel) else kernel.patterns
     closed = sets | np.bitwise_or.reduce(members(sets, n_lists) * prerequisites(model), axis=1)
-    first = closed[:, None] & ~np.append(0, 1 << np.arange(n_lists))
-    small = np.argsort(np.bitwise_count(states), kind="stable")[:_SMALL_STATES]
-    rows = np.union1d(small, np.flatnonzero(np.isin(states, first)))
+    first = closed[sets != NO_SET, None] & ~np.append(0, 1 << np.arange(n_lists))
+    small = np.argsort(np.bitwise_count(np.arange(1 << n_lists)), kind="stable")[:_SMALL_STATES]
+    telling = np.union1d(small, first)
     if isinstance(kernel, LogLinearKernel):
-        cells = states[rows[np.asarray(kernel.possible)[rows]]]
+        visible = np.flatnonzero(kernel.possible)
+        cells = telling[np.asarray(kernel.possible)[telling]]
         design = contains(cells, sets).astype(float)
         if model.heterogeneity == "darroch":  # Its column is the sum of all the pairs'.
             design[:, 1] = (np.bitwise_count(cells) / n_lists) ** 2
     else:
-        state, joined = np.nonzero(reach(model, kernel.grid)[1][rows])
-        design = contains(states[rows[state]] | 1 << joined, sets) & (targets >> joined[:, None] & 1 == 1)
+        grid = lattice(n_lists, np.append(telling, kernel.graph.states))
+        reached, taken = reach(model, grid)
+        visible = grid.states[reached]
+        state, joined = np.nonzero(taken & np.isin(grid.states, telling)[:, None])
+        design = contains(grid.states[state] | 1 << joined, sets) & (targets >> joined[:, None] & 1 == 1)
     design = design.astype(float)
-    return design.T @ design
+    return design.T @ design, visible[1:]
 
 
 def _independent(gram: Float[np.ndarray, "p p"], wanted: Mask) -> tuple[Mask, Float[np.ndarray, "p p"]]:

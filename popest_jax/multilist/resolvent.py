@@ -1,186 +1,131 @@
-"""One step of the chain in time, as a weighted sum of triangular solves over the subset lattice.
+"""One step of the chain in time, as a weighted sum of triangular solves, with its derivatives.
 
-Complex numbers are pairs of real arrays, which XLA vectorises better. The last axis of a slope runs over
-the parameters.
+A `pull` is the derivative of the log-likelihood in something: what a pass backwards in time carries.
 """
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Complex, Float, Int
+from jaxtyping import Array, Float
 
-Pair = tuple[Array, Array]
-Parents = Int[np.ndarray, "cell parent"]
+from popest_jax.multilist.contour import Quadrature, parts
+from popest_jax.multilist.poisson import Cells
+from popest_jax.multilist.sweeps import Cut, Links, Route, Rows, sweep, take
 
-MOST_STEPS = 16
+Slopes = Float[Array, "cell parameter"]
+PerLink = Float[Array, "link cell"]
+LinkSlopes = Float[Array, "link cell parameter"]
 
-_ROOT = np.zeros((1, 0), int)
-# A dense product between two levels beats gathering rows, up to this many entries for each number in a row.
-_DENSE_ENTRIES = 100
-_MOST_GATHERED = 1 << 22
-_MOST_SOLVED = 1 << 21
-
-
-class Quadrature(NamedTuple):
-    """A function of Q as the real part of the sum of `weights * inverse(nodes - Q)`."""
-
-    nodes: Complex[np.ndarray, " node"]
-    weights: Complex[np.ndarray, " node"]
+# The most numbers in one solve of the slopes. Beyond it, the parameters take turns.
+_MOST_SOLVED = 1 << 24
 
 
-class Link(NamedTuple):
-    """The flows into the cells of one level, from their parents in the level before."""
-
-    flows: Float[Array, "cell parent"]
-    slopes: Float[Array, "cell parent parameter"] | None
-
-
-class Generator(NamedTuple):
-    """A triangular Q, with a link for each level after the first. The empty set fills at rate `arrival`."""
-
-    exits: Float[Array, " cell"]
-    exit_slopes: Float[Array, "cell parameter"] | None
-    links: Sequence[Link]
-    arrival: Float[ArrayLike, ""]
+def _row_products(left: Float[Array, "cell part"], right: Rows) -> Float[Array, "cell *parameter"]:
+    """The real part of the product, summed over the nodes."""
+    signs = np.repeat([1.0, -1.0], left.shape[1] // 2)
+    left = left.reshape(left.shape + (1,) * (right.ndim - 2))
+    # Written out, these sums fuse into one loop; as a reduction they take several times as long.
+    return sum(sign * left[:, part] * right[:, part] for part, sign in enumerate(signs))  # pyright: ignore
 
 
-class Mass(NamedTuple):
-    value: Float[Array, " cell"]
-    slopes: Float[Array, "cell parameter"] | None
+class Step(NamedTuple):
+    """A stretch of time under one triangular Q. Without `inflows` and `outflows`, every flow is one."""
 
-
-class Solver(NamedTuple):
-    """What never changes: for each level after the first, its cells' parents, and the quadrature."""
-
-    parents: Sequence[Parents]
     rule: Quadrature
+    routes: tuple[Route, Route]
+    length: Float[Array, ""]
+    arrivals: Cells
+    exits: Cells
+    parents: Links
+    children: Links
+    inflows: PerLink | None
+    outflows: PerLink | None
 
+    @property
+    def _weights(self) -> Float[Array, " part"]:
+        return parts(self.rule.weights) / self.length
 
-RESOLVENT_AT_ONE = Quadrature(np.ones(1, complex), np.ones(1, complex))
+    def _sweep(self, backwards: bool, source: Callable[[Cut], Rows]) -> Rows:
+        links = (self.children, self.outflows) if backwards else (self.parents, self.inflows)
+        return sweep(self.routes[backwards], self.rule.nodes, self.length, self.exits, *links, source)
 
+    def forward(self, mass: Cells) -> Rows:
+        """The solves that take `mass`, and those who arrive meanwhile, to the end of the step."""
+        weights, entering = self._weights, parts(self.rule.weights / self.rule.nodes)
 
-@functools.cache
-def exponential(depth: int) -> Quadrature:
-    """Talbot's contour for exp(Q). A deep cell is a high divided difference, and needs more nodes."""
-    count = 4 * -(-(10 + max(depth, 4)) // 2)
-    angles = (np.arange(count // 2) + 0.5) * 2 * np.pi / count
-    cotangent = 1 / np.tan(0.6407 * angles)
-    nodes = count * (0.5017 * angles * cotangent - 0.6122 + 0.2645j * angles)
-    tangents = 0.5017 * (cotangent - 0.6407 * angles * (1 + cotangent**2)) + 0.2645j
-    # Only the upper half is kept: the lower half gives the complex conjugate.
-    return Quadrature(nodes, -2j * np.exp(nodes) * tangents)
+        def source(cut: Cut) -> Rows:
+            return cut(mass)[:, None] * weights + cut(self.arrivals)[:, None] * entering
 
+        return self._sweep(False, source)
 
-def _take(values: Array, indices: Int[np.ndarray, "cell parent"]) -> Array:
-    return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    def mass(self, forward: Rows) -> Cells:
+        return (forward @ parts(np.ones_like(self.rule.nodes)))[:-1]
 
+    def backward(self, pull: Cells) -> Rows:
+        """The transposed solves, from the pull on the mass at the end of the step."""
+        ones = parts(np.ones_like(self.rule.nodes))
+        return self._sweep(True, lambda cut: cut(pull)[:, None] * ones)
 
-def _inflow(parents: Parents, flows: Array, before: Array) -> Array:
-    """For each cell, the sum over its parents of the flow times the parent's row of `before`."""
-    rows = before.reshape(len(before), -1)
-    if np.array_equal(parents[0], np.arange(len(before))):
-        total = flows @ rows
-    elif len(parents) * len(before) <= _DENSE_ENTRIES * rows.shape[1]:
-        entries = np.full((len(parents), len(before)), parents.size, np.int32)
-        np.put_along_axis(entries, parents, np.arange(parents.size).reshape(parents.shape), axis=1)
-        total = _take(jnp.append(flows, 0.0), entries) @ rows
-    else:
-        stride = max(1, _MOST_GATHERED // (len(parents) * rows.shape[1]))
-        sides = (slice(start, start + stride) for start in range(0, parents.shape[1], stride))
-        total = sum(jnp.sum(flows[:, side, None] * _take(rows, parents[:, side]), axis=1) for side in sides)
-    return jnp.reshape(total, (len(parents), *before.shape[1:]))
+    def pulls(self, forward: Rows, backward: Rows) -> tuple[Cells, Cells, PerLink | None]:
+        """The pulls on the mass at the start, on the exits, and on the logs of the inflows."""
+        on_mass = (backward @ (parts(self.rule.weights.conj()) / self.length))[:-1]
+        on_flows = None
+        if self.inflows is not None:
+            on_flows = jax.vmap(lambda link: _row_products(backward[:-1], take(forward, link)))(self.parents)
+            on_flows *= self.inflows
+        return on_mass, -_row_products(backward, forward)[:-1], on_flows
 
+    def slopes(
+        self,
+        forward: Rows,
+        mass_slopes: Slopes | None,
+        exit_slopes: Slopes,
+        flow_slopes: LinkSlopes | None,
+        backward: Rows | None = None,
+    ) -> tuple[Slopes, Float[Array, "parameter parameter"] | None]:
+        """The slopes of the mass at the end. `flow_slopes` are those of the logs of the inflows.
 
-def _times(left: Sequence[Array], right: Sequence[Array]) -> Pair:
-    return left[0] * right[0] - left[1] * right[1], left[0] * right[1] + left[1] * right[0]
+        With `backward`, also the pulled second derivative in which one parameter acts on this step's Q, and
+        the other on the solves.
+        """
+        weights = self._weights
 
+        def solve(block: tuple[Slopes | None, Slopes, LinkSlopes | None]) -> tuple[Slopes, Array | None]:
+            of_mass, of_exits, of_flows = block
 
-def step(solver: Solver, mass: Mass, generator: Generator, length: Float[Array, ""]) -> Mass:
-    """Apply the rule's function of `length` times Q to `mass`, and add those who arrive meanwhile."""
-    per_node, count = (mass.value if mass.slopes is None else mass.slopes).size, len(solver.rule.nodes)
-    if per_node * count <= _MOST_SOLVED:
-        return _solve(solver, mass, generator, length)
+            # The slopes solve the same system, with the change in Q times the solution as their source.
+            def source(cut: Cut) -> Rows:
+                total = -cut(forward)[..., None] * cut(of_exits)[:, None]
+                if of_mass is not None:
+                    total += cut(of_mass)[:, None] * weights[:, None]
+                for link, flows in enumerate(() if self.inflows is None else self.inflows):
+                    arriving = take(forward, cut(self.parents[link])) * cut(flows)[:, None]  # pyright: ignore
+                    total += arriving[..., None] * cut(of_flows[link])[:, None]  # pyright: ignore
+                return total
 
-    # A large lattice takes its nodes one at a time, which bounds the memory.
-    def add_node(total: Mass, rule: Quadrature) -> tuple[Mass, None]:
-        return jax.tree.map(jnp.add, total, _solve(solver._replace(rule=rule), mass, generator, length)), None
+            solved = self._sweep(False, source)
+            found = sum(solved[:-1, node] for node in range(len(self.rule.nodes)))
+            if backward is None:
+                return found, None  # pyright: ignore[reportReturnType]
+            cross = -exit_slopes.T @ _row_products(backward[:-1], solved[:-1])
+            if self.inflows is not None:
+                moved = jax.lax.map(
+                    lambda link: _row_products(backward[:-1], take(solved, link)), self.parents
+                )
+                cross += jnp.einsum("lca,lcb->ab", flow_slopes, self.inflows[..., None] * moved)
+            return found, cross  # pyright: ignore[reportReturnType]
 
-    rules = Quadrature(*(part[:, None] for part in solver.rule))
-    return jax.lax.scan(add_node, jax.tree.map(jnp.zeros_like, mass), rules)[0]
+        given, width = (mass_slopes, exit_slopes, flow_slopes), exit_slopes.shape[1]
+        if forward.size * width <= _MOST_SOLVED:
+            return solve(given)
+        size = max(8, _MOST_SOLVED // forward.size // 8 * 8)
 
+        def split(values: Array) -> Array:
+            values = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -width % size)])
+            return jnp.moveaxis(values.reshape(*values.shape[:-1], -1, size), -2, 0)
 
-def _solve(solver: Solver, mass: Mass, generator: Generator, length: Float[Array, ""]) -> Mass:
-    rule = solver.rule
-    shifted, height = np.real(rule.nodes) / length + generator.exits[:, None], np.imag(rule.nodes) / length
-    scale = jnp.reciprocal(shifted**2 + height**2)
-    inverse = scale * shifted, -scale * height
-    weights, entering = (
-        (np.real(rule.weights) / length, np.imag(rule.weights) / length),
-        rule.weights / rule.nodes,
-    )
-    values, slopes, solved, solved_slopes, cells = [], [], (), (), slice(0, 0)
-    for parents, link in zip((_ROOT, *solver.parents), (None, *generator.links), strict=True):
-        cells, before = slice(cells.stop, cells.stop + len(parents)), solved
-        if link is None:
-            inflow = [generator.arrival * entering.real, generator.arrival * entering.imag]
-        else:
-            inflow = jnp.split(_inflow(parents, link.flows, jnp.hstack(before)), 2, axis=1)
-        source = [
-            mass.value[cells, None] * weight + part for weight, part in zip(weights, inflow, strict=True)
-        ]
-        solved = _times(source, [part[cells] for part in inverse])
-        values.append(solved[0].sum(axis=1))
-        if mass.slopes is None or generator.exit_slopes is None:
-            continue
-        # The slopes solve the same system, with the change in Q times the solution as their source.
-        source = [
-            mass.slopes[cells, None] * weight[:, None] - generator.exit_slopes[cells, None] * part[..., None]
-            for weight, part in zip(weights, solved, strict=True)
-        ]
-        if link is not None:
-            for side in range(2):
-                source[side] += _inflow(parents, link.flows, solved_slopes[side])
-                if link.slopes is not None:
-                    source[side] += jnp.einsum("csn,csp->cnp", before[side][parents], link.slopes)
-        solved_slopes = _times(source, [part[cells, :, None] for part in inverse])
-        slopes.append(solved_slopes[0].sum(axis=1))
-    return Mass(jnp.concatenate(values), jnp.concatenate(slopes) if slopes else None)
-
-
-def steps(solver: Solver, mass: Mass, generator: Generator, length: Array, count: Int[Array, ""]) -> Mass:
-    """Take `count` steps, at most `MOST_STEPS`. Reverse mode works, though the count is not known ahead."""
-    once = functools.partial(step, solver)
-
-    @jax.custom_vjp
-    def repeat(mass: Mass, generator: Generator, length: Array, count: Array) -> Mass:
-        return jax.lax.fori_loop(0, count, lambda _, mass: once(mass, generator, length), mass)
-
-    def forward(mass: Mass, generator: Generator, length: Array, count: Array) -> tuple[Mass, Any]:
-        def remember(index: Array, state: tuple[Mass, Mass]) -> tuple[Mass, Mass]:
-            mass, past = state
-            return once(mass, generator, length), jax.tree.map(
-                lambda all_, one: all_.at[index].set(one), past, mass
-            )
-
-        blank = jax.tree.map(lambda part: jnp.zeros((MOST_STEPS, *part.shape)), mass)
-        mass, past = jax.lax.fori_loop(0, count, remember, (mass, blank))
-        return mass, (past, generator, length, count)
-
-    def backward(kept: Any, pull: Mass) -> tuple[Mass, Generator, None, None]:
-        past, generator, length, count = kept
-
-        def undo(index: Array, state: tuple[Mass, Generator]) -> tuple[Mass, Generator]:
-            mass = jax.tree.map(lambda all_: all_[count - 1 - index], past)
-            on_mass, on_generator = jax.vjp(functools.partial(once, length=length), mass, generator)[1](
-                state[0]
-            )
-            return on_mass, jax.tree.map(jnp.add, state[1], on_generator)
-
-        return *jax.lax.fori_loop(0, count, undo, (pull, jax.tree.map(jnp.zeros_like, generator))), None, None
-
-    repeat.defvjp(forward, backward)
-    return repeat(mass, generator, length, count)
+        blocks = jax.lax.map(solve, jax.tree.map(split, given))
+        return jax.tree.map(lambda part: part.swapaxes(0, 1).reshape(part.shape[1], -1)[:, :width], blocks)

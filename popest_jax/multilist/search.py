@@ -1,185 +1,187 @@
-"""Stepwise searches for a model. Each is a task for one table, so a bootstrap runs many side by side."""
+"""Stepwise searches for a model. Each takes all its tables through their steps side by side."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.special import pdtr, pdtrc
 
 from popest_jax.inference.tasks import Task
-from popest_jax.multilist.fits import Fits, PerModel
-from popest_jax.multilist.fitting import fit_models, with_scores
+from popest_jax.multilist.fits import FLOOR, Fits, Tables
+from popest_jax.multilist.fitting import add_scores, fit_models
+from popest_jax.multilist.found import TIE, Found, Step, best_of, starting
 from popest_jax.multilist.lattice import contains
-from popest_jax.multilist.problem import Masks, Problem, Tally
+from popest_jax.multilist.problem import Problem, Tally
 from popest_jax.multilist.scores import poisson_deviance
 
-Moves = Int[np.ndarray, " move"]
-PerParameter = Float[np.ndarray, " parameter"]
+PerTerm = Float[np.ndarray, "table parameter"]
 
 THRESHOLD = 0.02
-# With fewer unseen people than this, a fit has ruled them out altogether.
-NOBODY = 1e-3
 
 _MOST_PROMISING = 3
 _MOST_DOUBTFUL = 6
-_SMALLEST_GAIN = 1e-7
+# A term on its way to infinity is near 23 when its fit ends. No finite one has an odds ratio of 160,000.
+_RUNAWAY_TERM = 12.0
 
 
-class Models(NamedTuple):
-    """What is kept of the models that a search fitted. A `size` is infinite where one was passed over."""
+class _Offers(NamedTuple):
+    """The turn in which each term is to be added or dropped (infinite for never), and its starting value."""
 
-    masks: Masks
-    log_likelihood: PerModel
-    n_parameters: Int[np.ndarray, " model"]
-    criterion: PerModel
-    size: PerModel
-
-    @classmethod
-    def of(cls, fits: Fits, criterion: str, base: Fits) -> "Models":
-        # A model that rules out the unseen is a freak of empty cells, unless the simplest does so too.
-        values, size = fits.criterion(criterion), fits.size
-        unseen = float(base.unseen)
-        if unseen > NOBODY and (is_freak := fits.unseen <= NOBODY * min(unseen, 20)).any():
-            values, size = np.where(is_freak, np.inf, values), np.where(is_freak, np.inf, size)
-        return cls(fits.mask, fits.log_likelihood, fits.n_parameters, values, size)
-
-    @classmethod
-    def joined(cls, parts: "list[Models]") -> "Models":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-class Step(NamedTuple):
-    """A term that entered or left, the fit after it, and the threshold search's tail probability."""
-
-    term: int
-    fit: Fits
-    tail: float = np.nan
-
-
-class Found(NamedTuple):
-    """The end of a search. The first step is the starting model, with the term -1."""
-
-    problem: Problem
-    steps: list[Step]
-    visited: list[Models]
-    averaged: float = np.nan
-
-    @property
-    def fit(self) -> Fits:
-        return self.steps[-1].fit
-
-
-def starting(problem: Problem, tally: Tally, criterion: str, scored: bool = False) -> Task[Found]:
-    """The model with only the required terms."""
-    fits = yield from fit_models(problem, tally, problem.required[None], scored=scored)
-    base = fits.take(0)
-    return Found(problem, [Step(-1, base)], [Models.of(fits, criterion, base)])
+    turns: PerTerm
+    guesses: PerTerm
+    tails: PerTerm | None = None
 
 
 def toggled(
-    problem: Problem, tally: Tally, fit: Fits, moves: Moves, values: PerParameter, scored: bool = False
+    found: Found,
+    tally: Tally,
+    tables: Tables,
+    terms: Int[np.ndarray, " model"],
+    guesses: PerTerm,
+    **wishes: Any,
 ) -> Task[Fits]:
-    """Fit the models that differ from `fit` in one term each. An added term starts from `values`."""
-    is_moved = moves[:, None] == np.arange(len(fit.mask))
-    masks, starts = fit.mask ^ is_moved, np.where(is_moved, values, fit.params)
-    return fit_models(problem, tally, masks, starts, scored)
+    """Fit the models that differ from their table's chosen one in one term each."""
+    is_moved = terms[:, None] == np.arange(len(found.problem.sets))
+    masks, starts = (
+        found.fits.mask[tables] ^ is_moved,
+        np.where(is_moved, guesses[tables], found.fits.params[tables]),
+    )
+    probes = masks if wishes.pop("scored", False) else None
+    return fit_models(found.problem, tally, masks, starts, tables, probes=probes, **wishes)
+
+
+def _goals(
+    found: Found, tables: Tables, terms: Int[np.ndarray, " model"]
+) -> Float[np.ndarray, " model"] | None:
+    """The log-likelihood that each move must reach. A single table's models are shown, so all are fitted."""
+    if found.is_single or found.problem.widest or found.problem.model.heterogeneity == "chao":
+        return None  # In the last two cases the penalty is not known ahead.
+    fits = found.fits
+    signs = np.where(fits.mask[tables, terms], -1, 1)
+    return fits.log_likelihood[tables] + signs * fits.penalty(found.criterion)[tables] / 2
+
+
+def _has_finite_terms(problem: Problem, fits: Fits) -> Bool[np.ndarray, " model"]:
+    """SparseMSE's condition. It fails, though N has an estimate, when all of one list are on another."""
+    is_runaway = (np.abs(fits.params) > _RUNAWAY_TERM) & (fits.params != FLOOR)
+    return ~(is_runaway & ~problem.required).any(axis=1)
 
 
 def _descend(
-    found: Found, tally: Tally, criterion: str, offers: Callable[[Fits], Iterator[Moves]], scored: bool
+    found: Found,
+    tally: Tally,
+    offer: Callable[[Fits], _Offers],
+    scored: bool = False,
+    by_criterion: bool = True,
 ) -> Task[Found]:
-    """Make the best move of the first offer that holds a good one, until none does."""
-    problem, base = found.problem, found.steps[0].fit
+    """Make the best move of the first turn that holds a good one, until none does."""
+    fits = found.fits
+    turns, guesses, tails = np.full(fits.mask.shape, np.inf), np.zeros(fits.mask.shape), None
+    moved = np.flatnonzero(fits.valid)
     while True:
-        fit = (yield from with_scores(problem, tally, found.fit)) if scored else found.fit
-        for moves in filter(len, offers(fit)):
-            fits = yield from toggled(problem, tally, fit, moves, fit.guess, scored)
-            found.visited.append(models := Models.of(fits, criterion, base))
-            best = models.criterion.argmin()
-            if models.criterion[best] < fit.criterion(criterion) - _SMALLEST_GAIN:
-                found.steps.append(Step(moves[best], fits.take(best)))
-                break
-        else:
+        if len(moved):
+            if scored:
+                yield from add_scores(found.problem, tally, fits, moved)
+            turns[moved], guesses[moved], tails = offer(fits.take(moved))
+        tables, terms = np.nonzero((turns == turns.min(axis=1, keepdims=True)) & (turns < np.inf))
+        if not len(tables):
             return found
+        turns[tables, terms] = np.inf
+        goals = _goals(found, tables, terms) if by_criterion else None
+        tried = yield from toggled(found, tally, tables, terms, guesses, scored=scored, goals=goals)
+        values = found.judge(tried, tables).criterion
+        best = best_of(values, tables)
+        if by_criterion:
+            best = best[values[best] < fits.criterion(found.criterion)[tables[best]] - TIE]
+        else:
+            best = best[(values[best] < np.inf) & _has_finite_terms(found.problem, tried)[best]]
+        moved = tables[best]
+        fits.put(moved, tried.take(best))
+        for row in best if found.is_single else ():
+            found.steps.append(
+                Step(terms[row], tried.take(row), np.nan if tails is None else tails[0, terms[row]])
+            )
+
+
+def _ranks(*keys: PerTerm) -> Int[np.ndarray, "table parameter"]:
+    """Each term's place by the keys, the last first. Keys that differ only by rounding errors are equal."""
+    return np.lexsort([key.astype(np.float32) for key in keys]).argsort(axis=1)
 
 
 def stepwise(problem: Problem, tally: Tally, criterion: str, direction: str) -> Task[Found]:
     """`forward`, `backward` or `both`, fitting every candidate at every step."""
     found = yield from starting(problem, tally, criterion)
-    if not found.fit.valid:
-        return found
     if direction == "backward":
-        found = yield from _largest_model(found, tally, criterion)
+        yield from _move_to_largest_model(found, tally)
 
-    def offers(fit: Fits) -> Iterator[Moves]:
-        adds = problem.addable(fit.mask) & (direction != "backward")
-        yield np.flatnonzero(adds | problem.droppable(fit.mask) & (direction != "forward"))
+    def offer(fits: Fits) -> _Offers:
+        adds = problem.addable(fits.mask) & (direction != "backward")
+        moves = adds | problem.droppable(fits.mask) & (direction != "forward")
+        return _Offers(np.where(moves, 0, np.inf), fits.guess)
 
-    return (yield from _descend(found, tally, criterion, offers, scored=False))
+    return (yield from _descend(found, tally, offer))
 
 
-def _largest_model(simplest: Found, tally: Tally, criterion: str) -> Task[Found]:
+def _move_to_largest_model(found: Found, tally: Tally) -> Task[None]:
     """Where a backward search starts: with every term or, if that has no estimate, as many as leave one."""
-    problem, base = simplest.problem, simplest.fit
-    masks = problem.independent(np.ones_like(problem.required))[None]
-    while len(masks):
-        fits = yield from fit_models(problem, tally, masks)
-        models = Models.of(fits, criterion, base)
-        if np.isfinite(models.criterion).any():
-            return Found(problem, [Step(-1, fits.take(np.argmin(models.criterion)))], [models])
+    problem, tables = found.problem, np.flatnonzero(found.fits.valid)
+    masks = np.tile(problem.independent(np.ones_like(problem.required)), (len(tables), 1))
+    cells = np.flatnonzero(tally.low.any(axis=0))
+    people = tally.low[:, cells] @ contains(problem.patterns[cells], problem.sets)
+    terms = np.zeros_like(tables)
+    while len(tables):
+        fits = yield from fit_models(problem, tally, masks, tables=tables)
+        values = found.judge(fits, tables).criterion
+        best = best_of(values, tables)
+        settled = best[values[best] < np.inf]
+        found.fits.put(tables[settled], fits.take(settled))
         # The term that fewest people have is the likeliest cause, and the first to go.
-        mask = masks[0]
-        moves = np.flatnonzero(problem.droppable(mask))
-        people = tally.low @ contains(problem.patterns, problem.sets[moves])
-        masks = mask ^ np.eye(len(mask), dtype=bool)[moves[np.argsort(people, kind="stable")]]
-    return simplest
+        going = best_of(people[tables, terms], tables)[values[best] == np.inf]
+        rows, terms = np.nonzero(problem.droppable(masks[going]))
+        tables, masks = (
+            tables[going][rows],
+            masks[going][rows] ^ (terms[:, None] == np.arange(len(problem.sets))),
+        )
+    found.restart()
 
 
 def accelerated(problem: Problem, tally: Tally, criterion: str) -> Task[Found]:
     """Fit only the terms with the best scores, and try the weakest terms' removal before stopping."""
+
+    def offer(fits: Fits) -> _Offers:
+        penalty = fits.penalty(criterion)[:, None]
+        gains = np.where(problem.addable(fits.mask), fits.change, 0.0)
+        is_first = gains > np.maximum(0.85 * gains.max(axis=1, keepdims=True), penalty)
+        is_first &= _ranks(-gains) < _MOST_PROMISING
+        is_weak = problem.droppable(fits.mask) & (fits.change < 2 * penalty)
+        is_doubtful = is_weak | (gains > 0.5 * penalty) & ~is_first
+        odds = np.where(is_doubtful, np.where(fits.mask, fits.change - penalty, penalty - gains), np.inf)
+        turns = np.where(is_doubtful, 1 + _ranks(odds) // _MOST_DOUBTFUL, np.inf)
+        return _Offers(np.where(is_first, 0, turns), fits.guess)
+
     found = yield from starting(problem, tally, criterion, scored=True)
-    if not found.fit.valid:
-        return found
-
-    def offers(fit: Fits) -> Iterator[Moves]:
-        penalty = 2.0 if criterion == "aic" else math.log(max(fit.observed, 1))
-        gains = np.where(problem.addable(fit.mask), fit.change, 0.0)
-        ranked = (-gains).argsort(kind="stable")
-        first = min(_MOST_PROMISING, np.count_nonzero(gains > max(0.85 * gains[ranked[0]], penalty)))
-        yield ranked[:first]
-        weak = (problem.droppable(fit.mask) & (fit.change < 2 * penalty)).nonzero()[0]
-        rest = np.concatenate([ranked[first : np.count_nonzero(gains > 0.5 * penalty)], weak])
-        if len(rest) > _MOST_DOUBTFUL:
-            rest = rest[
-                np.where(fit.mask, fit.change - penalty, penalty - gains)[rest].argsort(kind="stable")
-            ]
-        for start in range(0, len(rest), _MOST_DOUBTFUL):
-            yield rest[start : start + _MOST_DOUBTFUL]
-
-    return (yield from _descend(found, tally, criterion, offers, scored=True))
+    return (yield from _descend(found, tally, offer, scored=True))
 
 
 def threshold(problem: Problem, tally: Tally, criterion: str) -> Task[Found]:
     """Add the pair whose overlap is least likely under the fit, while its tail is below the threshold."""
+
+    def offer(fits: Fits) -> _Offers:
+        seen, expected = (fits.filled @ problem.overlap_columns).round(), fits.means @ problem.overlap_columns
+        # The median of a Poisson count is within one of its mean, so the other tail is above a third.
+        tails, is_low, is_high = (
+            np.ones_like(seen),
+            ~fits.mask & (seen < expected),
+            ~fits.mask & (seen > expected),
+        )
+        tails[is_low] = pdtr(seen[is_low], expected[is_low])
+        tails[is_high] = pdtrc(seen[is_high] - 1, expected[is_high])
+        # Tails that underflow to zero still have an order.
+        ranks = _ranks(-poisson_deviance(seen, expected), np.log(np.maximum(tails, 1e-320)))
+        return _Offers(
+            np.where(tails < THRESHOLD, ranks, np.inf), np.log((seen + 0.01) / (expected + 0.01)), tails
+        )
+
     found = yield from starting(problem, tally, criterion)
-    base = found.fit
-    while found.fit.valid:
-        fit = found.fit
-        seen, expected = (fit.filled @ problem.overlap_columns).round(), fit.means @ problem.overlap_columns
-        tails = np.fmin(pdtr(seen, expected), pdtrc(seen - 1, expected))  # The upper is NaN for nobody.
-        ranked = ((tails < THRESHOLD) & ~fit.mask).nonzero()[0]
-        if len(ranked) > 1:
-            # Tails that underflow to zero still have an order.
-            ranked = ranked[np.lexsort((-poisson_deviance(seen, expected)[ranked], tails[ranked]))]
-        for term in ranked:
-            values = np.log((seen + 0.01) / (expected + 0.01))
-            fits = yield from toggled(problem, tally, fit, term[None], values)
-            found.visited.append(models := Models.of(fits, criterion, base))
-            if models.criterion[0] < np.inf:
-                found.steps.append(Step(term, fits.take(0), tails[term]))
-                break
-        else:
-            break
-    return found
+    return (yield from _descend(found, tally, offer, by_criterion=False))

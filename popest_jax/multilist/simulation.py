@@ -29,36 +29,36 @@ _expected_counts = eqx.filter_jit(Model.expected_counts)
 def simulate(
     population: int = 1000,
     *,
-    rates: Any = None,
-    terms: Any = None,
+    rate: Any = None,
+    term: Any = None,
     model: str = "ctmc",
     absorbing: Any = None,
     ordered: Any = None,
     exposure: str = "fixed",
     window: Any = None,
-    class_factors: Any = None,
+    class_factor: Any = None,
     seed: int = SEED,
     out: PathLike | None = None,
 ) -> Simulation:
     """Draw the lists of `population` people, and count those who are on at least one.
 
     Args:
-        rates: each list's name and rate, as {"A": 0.6} or "A=0.6"; a plain sequence of numbers names the
+        rate: each list's name and rate, as {"A": 0.6} or "A=0.6"; a plain sequence of numbers names the
             lists A, B and so on. For the log-linear model these are odds.
-        terms: each term's effect on the log scale, as {"A:B": 0.5} or "A->B=0.5".
-        class_factors: for each of several classes of equal size, the factor on all its rates.
+        term: each term's effect on the log scale, as {"A:B": 0.5} or "A->B=0.5".
+        class_factor: for each of several classes of equal size, the factor on all its rates.
     """
     population = check_count("--population", population, 1, int(MAX_PEOPLE))
-    named = _rates(RATES if rates is None else rates)
+    named = _rates(RATES if rate is None else rate)
     lists = tuple(named)
-    effects = {parse_term(name, lists): value for name, (value,) in assignments(terms, "--term", "A:B=0.5")}
+    effects = {parse_term(name, lists): value for name, (value,) in assignments(term, "--term", "A:B=0.5")}
     if any(abs(value) > _LARGEST_EFFECT for value in effects.values()):
         raise InputError(f"A --term's effect is on the log scale: keep it within {_LARGEST_EFFECT} of zero.")
     factors = _positive(
-        [value for _, (value,) in _numbered(class_factors or 1, "--class-factor")], "--class-factor"
+        [value for _, (value,) in _numbered(class_factor or 1, "--class-factor")], "--class-factor"
     )
     structure = {"absorbing": absorbing, "ordered": ordered, "exposure": exposure, "window": window}
-    specification = specify(model, lists, terms=list(map(str, effects)), **structure)
+    specification = specify(model, lists, term=list(map(str, effects)), **structure)
     if specification.absorbing and not specification.is_chain:
         raise InputError("Only the chain can simulate an absorbing list. Use --model ctmc.")
     problem = build_problem(specification)
@@ -67,7 +67,7 @@ def simulate(
             f"--term {problem.redundant[0]} cannot act apart from the rest of the model. Remove it."
         )
 
-    params = np.array([effects.get(term, 0.0) for term in problem.terms])
+    params = np.array([effects.get(each, 0.0) for each in problem.terms])
     params[problem.orders == 1] = np.log(list(named.values()))
     shares = np.zeros(len(problem.patterns))
     for factor in factors:
@@ -79,7 +79,7 @@ def simulate(
     seen = seen[np.argsort(problem.patterns[seen])]
     data = pd.DataFrame(members(problem.patterns[seen], len(lists)).astype(int), columns=list(lists))
     data["count"] = counts[seen]
-    truth = {"N": population, "rates": named, "terms": {str(term): value for term, value in effects.items()}}
+    truth = {"N": population, "rates": named, "terms": {str(name): value for name, value in effects.items()}}
     return Simulation("multilist", data, truth | {"absorbing": list(specification.absorbing)}).write(out)
 
 

@@ -75,7 +75,7 @@ def specify(
     kind: str,
     lists: Sequence[str],
     *,
-    terms: Any = (),
+    term: Any = (),
     absorbing: Any = (),
     ordered: Any = (),
     window: Any = (),
@@ -94,7 +94,7 @@ def specify(
     specification = Specification(
         check_choice("--model", kind, ("ctmc", "loglinear")),
         lists,
-        parse_terms(terms, lists),
+        parse_terms(term, lists),
         tuple(name for name in lists if name in absorbing),
         parse_orders(ordered, lists),
         parse_windows(window, lists),

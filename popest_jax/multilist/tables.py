@@ -8,8 +8,8 @@ from popest_jax.multilist.all_models import weights
 from popest_jax.multilist.analysis import Analysis
 from popest_jax.multilist.diagnostics import cell_deviances
 from popest_jax.multilist.fits import FLOOR
+from popest_jax.multilist.found import Found, Models
 from popest_jax.multilist.lattice import pattern_names
-from popest_jax.multilist.search import Found, Models
 from popest_jax.results import Estimate
 
 # Models within this many units of the chosen one's criterion fit about as well.
@@ -59,7 +59,7 @@ def residuals(analysis: Analysis) -> pd.DataFrame:
         "residual": (np.sign(fit.filled - fit.means) * np.sqrt(cell_deviances(fit)))[cells],
     }
     if analysis.tally.span.any():
-        columns["suppressed"] = analysis.tally.span[cells] > 0
+        columns["suppressed"] = analysis.tally.span[0, cells] > 0
     return pd.DataFrame(columns)
 
 
@@ -80,7 +80,7 @@ def trace(analysis: Analysis) -> pd.DataFrame:
 def models(analysis: Analysis) -> pd.DataFrame:
     """Every model that was fitted, best first. One without an estimate has no N."""
     found, options = analysis.found, analysis.plan.options
-    fitted = Models.joined([*found.visited, *analysis.neighbours])
+    fitted = Models.joined(found.visited)
     if options.select != "all":
         fitted = Models(*(part[np.unique(fitted.masks, axis=0, return_index=True)[1]] for part in fitted))
     fitted = Models(*(part[np.argsort(fitted.criterion, kind="stable")] for part in fitted))

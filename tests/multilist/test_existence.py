@@ -4,9 +4,9 @@ from scipy.optimize import linprog
 
 from popest_jax import EstimationError, multilist
 from popest_jax.multilist.all_models import hierarchical_models
-from popest_jax.multilist.existence import have_estimates, support_of
+from popest_jax.multilist.existence import Support
 from popest_jax.multilist.lattice import contains
-from popest_jax.multilist.problem import Scope, Tally, build_problem
+from popest_jax.multilist.problem import Scope, build_problem
 from popest_jax.multilist.specification import specify
 
 
@@ -25,7 +25,7 @@ def test_the_quick_tests_agree_with_the_linear_programme():
     for _ in range(40):
         counts = np.append(0.0, generator.random(15) < generator.uniform(0.4, 0.9))
         masks = every[generator.choice(len(every), 10)]
-        found = have_estimates(problem, [support_of(problem, Tally(counts, 0 * counts))] * 10, masks)
+        found = Support.of(problem, np.tile(counts, (10, 1))).have_estimates(masks, np.zeros(10, bool))
         assert found.tolist() == [not can_raise_the_unseen(design[:, mask], counts) for mask in masks]
         outcomes += found.tolist()
     assert 0.2 < np.mean(outcomes) < 0.9
@@ -33,7 +33,7 @@ def test_the_quick_tests_agree_with_the_linear_programme():
 
 @pytest.mark.parametrize("model", ["ctmc", "loglinear"])
 def test_a_pair_without_overlap_is_a_valid_fit(table, model):
-    found = multilist.fit(table(A=40, B=30, AB=6, C=20), model=model, terms=["A:C", "B:C"])
+    found = multilist.fit(table(A=40, B=30, AB=6, C=20), model=model, term=["A:C", "B:C"])
     if model == "loglinear":
         assert found.estimates["N"].estimate == pytest.approx(96 + 40 * 30 / 6)
     assert found.tables["coefficients"].set_index("parameter").loc["A:C", "estimate"] == -np.inf
@@ -44,15 +44,15 @@ def test_a_pair_without_overlap_is_a_valid_fit(table, model):
 @pytest.mark.parametrize(
     "options",
     [
-        {"terms": ["A:B", "A:C", "B:C", "A:B:C"]},
-        {"terms": ["A->B", "B->A", "A->C", "C->A", "B->C"]},
-        {"model": "loglinear", "terms": ["A:B", "A:C", "B:C"], "heterogeneity": "darroch"},
+        {"term": ["A:B", "A:C", "B:C", "A:B:C"]},
+        {"term": ["A->B", "B->A", "A->C", "C->A", "B->C"]},
+        {"model": "loglinear", "term": ["A:B", "A:C", "B:C"], "heterogeneity": "darroch"},
     ],
 )
 def test_more_parameters_than_the_cells_can_fix(three, options):
     if "heterogeneity" in options:
         # Darroch's column is the sum of all pairs, so N is that of the pairs alone.
-        plain = multilist.fit(three, model="loglinear", terms=options["terms"], interval="none")
+        plain = multilist.fit(three, model="loglinear", term=options["term"], interval="none")
         found = multilist.fit(three, interval="none", **options)
         assert found.estimates["N"].estimate == pytest.approx(plain.estimates["N"].estimate)
         assert found.n_parameters == plain.n_parameters
@@ -63,7 +63,7 @@ def test_more_parameters_than_the_cells_can_fix(three, options):
 
 def test_a_chain_that_runs_away_is_refused(table):
     with pytest.raises(EstimationError):
-        multilist.fit(table(A=40, B=30, AB=6, C=20), terms="A->B")
+        multilist.fit(table(A=40, B=30, AB=6, C=20), term="A->B")
 
 
 @pytest.mark.parametrize("model", ["ctmc", "loglinear"])
@@ -74,6 +74,14 @@ def test_no_search_ends_on_a_model_without_an_estimate(table, model, select):
     assert len(found.model["terms"]) < 3
     assert found.tables["models"]["N"].max() < 2000
     assert np.all((found.fitted < 1e5) | np.isinf(found.fitted))
+
+
+def test_the_threshold_search_passes_over_an_infinite_term_as_sparsemse_does(table):
+    # Everyone on C is on A too, so A:C is infinite, though N is not.
+    data, options = table(A=60, B=200, AB=6, AC=9, ABC=1), {"model": "loglinear", "interval": "none"}
+    assert multilist.fit(data, term="A:C", **options).estimates["N"].estimate < 5000
+    assert "A:C" in multilist.fit(data, **options).model["terms"]
+    assert "A:C" not in multilist.fit(data, select="threshold", **options).model["terms"]
 
 
 def test_replicates_without_an_estimate_count_as_infinity(table):

@@ -53,7 +53,7 @@ def test_tables_without_an_estimate(table, model):
     with pytest.raises(EstimationError, match="more than one list"):
         multilist.fit(table(A=40, B=30, C=20), model=model)
     with pytest.raises(EstimationError, match="A:B"):
-        multilist.fit(table(A=40, B=30, AB=6, C=20), model=model, terms="A:B")
+        multilist.fit(table(A=40, B=30, AB=6, C=20), model=model, term="A:B")
 
 
 @pytest.mark.parametrize("written", ["<5", "<= 4", "0-4"])
@@ -80,7 +80,7 @@ def test_the_unseen_row_is_ignored(three, count):
 
 
 def test_an_empty_list_is_left_out_with_a_note(three):
-    found = multilist.fit(three.assign(E=0), terms="A:E", **QUICK)
+    found = multilist.fit(three.assign(E=0), term="A:E", **QUICK)
     assert found.estimates["N"].estimate == pytest.approx(size(three))
     assert found.n_parameters == 4
     assert any("'E'" in note for note in found.notes)
@@ -103,15 +103,15 @@ def test_the_lower_limit_is_never_below_the_number_seen(table, counts, interval)
 
 
 def test_counts_in_the_billions(three):
-    found = multilist.fit(three.assign(count=three["count"] * 10**7), terms="A:B").estimates["N"]
-    assert found.estimate == pytest.approx(10**7 * size(three, terms="A:B"), rel=1e-6)
+    found = multilist.fit(three.assign(count=three["count"] * 10**7), term="A:B").estimates["N"]
+    assert found.estimate == pytest.approx(10**7 * size(three, term="A:B"), rel=1e-6)
     assert found.upper - found.estimate == pytest.approx(found.estimate - found.lower, rel=0.01)
 
 
 def test_awkward_names_work_in_terms_and_stay_text(three, tmp_path):
     data = three.rename(columns={"A": "<b>x", "B": "=1+1", "C": "needle: exchange"})
-    found = multilist.fit(data, terms="=1+1:needle: exchange", diagnostics=False)
-    assert found.estimates["N"].estimate == pytest.approx(size(three, terms="B:C"))
+    found = multilist.fit(data, term="=1+1:needle: exchange", diagnostics=False)
+    assert found.estimates["N"].estimate == pytest.approx(size(three, term="B:C"))
     found.write(tmp_path)
     assert "<b>x" not in (tmp_path / "report.html").read_text()
     assert "'=1+1" in (tmp_path / "coefficients.csv").read_text()
@@ -147,12 +147,12 @@ def test_bad_tables_are_refused(three, change, message):
         ({"ordered": "A,B", "absorbing": "A"}, "Nobody could join"),
         ({"absorbing": "A", "window": ["A=0,0.5", "B=0.5,1"]}, r"'A \+ B'.*windows"),
         ({"absorbing": ["auto", "A"]}, "alone"),
-        ({"terms": "A:Bb"}, "Did you mean 'B'"),
+        ({"term": "A:Bb"}, "Did you mean 'B'"),
         ({"window": "A=0.5,2"}, "0 to 1"),
         ({"window": "A=0,0.5", "exposure": "exponential"}, "period with an end"),
         ({"model": "loglinear", "exposure": "uniform"}, "--exposure"),
         ({"model": "loglinear", "window": "A=0,0.5"}, "--window"),
-        ({"model": "loglinear", "terms": "A->B"}, "directed"),
+        ({"model": "loglinear", "term": "A->B"}, "directed"),
         ({"model": "loglinear", "directed": True}, "--directed"),
         ({"model": "loglinear", "heterogeneity": "chao", "classes": 2}, "one of them"),
         ({"heterogeneity": "chao"}, "--model loglinear"),

@@ -1,32 +1,33 @@
 import decimal
+import math
 
 import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from scipy.linalg import expm
 
 from popest_jax import InputError, multilist
 from popest_jax.multilist import Chain, Counts, LogLinear, resolvent
-from popest_jax.multilist.chain import ChainKernel
+from popest_jax.multilist.lattice import lattice
+from popest_jax.multilist.problem import Extent, build_problem
 from tests.multilist import dense
 
 pytestmark = pytest.mark.usefixtures("float64")
 
 LISTS = list("ABCD")
 MODELS = {
-    "terms of every kind": lambda: Chain(LISTS, terms=["A:B", "A:C:D", "C->A", "B->D"], absorbing="D"),
+    "terms of every kind": lambda: Chain(LISTS, term=["A:B", "A:C:D", "C->A", "B->D"], absorbing="D"),
     "uniform entry, windows and orders": lambda: Chain(
         LISTS,
-        terms=["A:C", "C->B"],
+        term=["A:C", "C->B"],
         ordered="A,B",
         exposure="uniform",
         window=["C=0,0.4", "C=0.7,1", "D=0.4,1"],
     ),
     "exponential stays in classes": lambda: Chain(
-        LISTS, terms="A:B", absorbing=["C", "D"], exposure="exponential", classes=3
+        LISTS, term="A:B", absorbing=["C", "D"], exposure="exponential", classes=3
     ),
-    "chao": lambda: LogLinear(LISTS, terms=["A:C", "B:C:D"], ordered="A,B", heterogeneity="chao"),
+    "chao": lambda: LogLinear(LISTS, term=["A:C", "B:C:D"], ordered="A,B", heterogeneity="chao"),
     "log-linear classes": lambda: LogLinear(LISTS, absorbing="D", classes=2),
 }
 
@@ -36,7 +37,7 @@ value_and_grad = eqx.filter_jit(lambda model, *given: jax.value_and_grad(model.l
 
 @eqx.filter_jit
 def evaluate(kernel, params, columns, data):
-    return kernel.evaluate(params, columns, data, kernel.possible & (kernel.patterns != 0))
+    return kernel.evaluate(params, columns, data, False)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -110,35 +111,36 @@ def test_the_deepest_cells_of_thirteen_lists_are_accurate():
         np.testing.assert_allclose(found, exact, rtol=1e-7)
 
 
-def test_a_large_lattice_takes_its_nodes_in_turn_with_the_same_result(monkeypatch):
-    model = Chain(["A", "B"], terms="A->B")
-    params, data = np.array([5.0, -1, 0.5, 0.7]), Counts(np.array([0.0, 20, 50, 30]), np.zeros(4))
+@pytest.mark.parametrize("name", list(MODELS)[:3])
+def test_a_sparse_graph_gives_the_same_likelihood_and_its_exact_hessian(name, monkeypatch):
+    # The slopes are solved in blocks, as on a large graph.
     monkeypatch.setattr(resolvent, "_MOST_SOLVED", 0)
-    monkeypatch.setattr(resolvent, "_DENSE_ENTRIES", 0)
-    monkeypatch.setattr(resolvent, "_MOST_GATHERED", 0)
-    found = evaluate(model.kernel, params, model.columns, data)
-    np.testing.assert_allclose(found.extra.means, dense.expected_counts(model, params), rtol=1e-10)
-    slow = dense.gradient(lambda point: dense.log_likelihood(model, point, data), params)
-    np.testing.assert_allclose(found.gradient, slow, rtol=1e-7)
+    model, held = MODELS[name](), {1: 40, 3: 9, 4: 25, 5: 7, 7: 2, 8: 30, 9: 4}
+    problem = build_problem(model.specification, None, Extent(lattice(4, np.array(list(held))), steps=2))
+    params = np.append(5.0, np.random.default_rng(2).normal(-0.3, 0.6, len(model.parameter_names) - 1))
 
+    def counts(patterns):
+        return Counts(np.array([float(held.get(cell, 0)) for cell in patterns]), 3.0 * (patterns == 7), 4)
 
-def test_a_cut_lattice_gives_the_same_cells_and_their_remainder():
-    model = MODELS["terms of every kind"]()
-    params = np.append(5.0, np.random.default_rng(2).normal(0, 0.7, 8))
-    cut = ChainKernel.of(model.specification, 2, True)
-    low = np.append(np.arange(11.0), 0)
-    found = evaluate(cut, params, model.columns, Counts(low, 0 * low))
-
-    matrix = dense.generator(model.specification, dict(zip(model.parameter_names, params, strict=True)))
-    means = np.exp(5) * expm(matrix)[0, model.patterns]
-    np.testing.assert_allclose(found.extra.means, np.append(means[:11], means[11:].sum()), rtol=1e-10)
-    whole = Counts(np.pad(low, (0, 4)), np.zeros(16), 4)
-    np.testing.assert_allclose(found.gradient, value_and_grad(model, params, whole)[1], rtol=1e-9)
+    found, data = (
+        evaluate(problem.kernel, params, model.columns, counts(problem.patterns)),
+        counts(model.patterns),
+    )
+    value, gradient = value_and_grad(model, params, data)
+    assert found.value - sum(math.lgamma(count + 1) for count in held.values()) == pytest.approx(
+        float(value), rel=1e-11
+    )
+    np.testing.assert_allclose(found.gradient, gradient, rtol=1e-9, atol=1e-9)
+    curvature = dense.gradient(lambda point: value_and_grad(model, point, data)[1], params)
+    np.testing.assert_allclose(-found.information, curvature, rtol=1e-6, atol=1e-6)
+    means, is_cell = dense.expected_counts(model, params), problem.possible & (problem.patterns >= 0)
+    np.testing.assert_allclose(found.extra.means[is_cell], means[problem.patterns[is_cell]], rtol=1e-10)
+    assert found.extra.means[problem.possible].sum() == pytest.approx(means.sum(), rel=1e-10)
 
 
 @pytest.mark.parametrize("kind", [Chain, LogLinear])
 def test_the_likelihood_works_under_the_callers_transformations_and_lowers_for_cuda(kind, three):
-    model = kind(["C", "A", "B"], terms="A:B")
+    model = kind(["C", "A", "B"], term="A:B")
     data = model.prepare(three)
     assert data.low[model.patterns == 1] == 70
     points = model.initial_params(data) + np.array([[0.0], [0.3], [3.0]])
@@ -153,6 +155,12 @@ def test_the_likelihood_works_under_the_callers_transformations_and_lowers_for_c
         1e-6,
         1e-6,
     )
+    np.testing.assert_allclose(
+        jax.jit(jax.jacfwd(model.log_likelihood))(points[0], data), gradients[0], 1e-9, 1e-9
+    )
+    total = jax.jit(jax.grad(lambda point: model.expected_counts(point).sum()))
+    slow = dense.gradient(lambda point: dense.expected_counts(model, point).sum(), points[0])
+    np.testing.assert_allclose(total(points[0]), slow, 1e-7, 1e-7)
     assert jax.export.export(batched, platforms=["cuda"])(points, data).platforms == ("cuda",)
 
 
@@ -169,7 +177,7 @@ def test_new_data_and_other_terms_compile_nothing(three, table, compilations):
     multilist.fit(three, replicates=20)
     with compilations() as compiled:
         multilist.fit(
-            table(A=12, B=900, C=7, AB=4, AC=2, BC=18), terms="A:C", absorbing="C", exposure="uniform"
+            table(A=12, B=900, C=7, AB=4, AC=2, BC=18), term="A:C", absorbing="C", exposure="uniform"
         )
         multilist.fit(three.assign(count=three["count"] * 1000), replicates=70)
     assert compiled == []

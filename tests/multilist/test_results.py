@@ -28,13 +28,13 @@ def test_the_bootstrap_follows_the_seed_and_agrees_with_the_profile(three):
 
 def test_repeating_the_search_widens_the_interval(three):
     chosen = multilist.fit(three, replicates=300)
-    fixed = multilist.fit(three, terms=chosen.model["terms"], select="none", replicates=300)
+    fixed = multilist.fit(three, term=chosen.model["terms"], select="none", replicates=300)
     assert chosen.fitted.std() > 1.3 * fixed.fitted.std()
 
 
 def test_the_goodness_of_fit_test_holds_its_size_on_sparse_tables_and_has_power():
     def p_value(population, seed, **terms):
-        data = multilist.simulate(population, rates=[0.1] * 4, seed=seed, **terms).data
+        data = multilist.simulate(population, rate=[0.1] * 4, seed=seed, **terms).data
         return multilist.fit(data, select="none", interval="none", seed=seed).details["goodness_of_fit"][
             "p_value"
         ]
@@ -42,7 +42,7 @@ def test_the_goodness_of_fit_test_holds_its_size_on_sparse_tables_and_has_power(
     values = np.array([p_value(300, seed) for seed in range(40)])
     assert 0.38 < values.mean() < 0.62
     assert np.count_nonzero(values <= 0.05) <= 5
-    assert p_value(3000, 0, terms={"A:B": 1.5}) == 1 / 500
+    assert p_value(3000, 0, term={"A:B": 1.5}) == 1 / 500
 
 
 def test_leaving_a_list_out_equals_the_fit_of_the_smaller_table(three):
@@ -52,7 +52,7 @@ def test_leaving_a_list_out_equals_the_fit_of_the_smaller_table(three):
 
 
 def test_sensitivity_follows_the_top_order_term(three):
-    found = multilist.fit(three, model="loglinear", terms=["A:B", "A:C", "B:C"])
+    found = multilist.fit(three, model="loglinear", term=["A:B", "A:C", "B:C"])
     unseen = 120 * 90 * 70 * 9 / (40 * 22 * 18)
     table = found.tables["sensitivity"]
     np.testing.assert_allclose(table["N"], 369 + unseen / table["odds_ratio"], rtol=1e-6)
@@ -87,8 +87,8 @@ def test_a_failed_stratum_leaves_the_others_and_no_total(strata, table, tmp_path
 @pytest.mark.parametrize("model", ["ctmc", "loglinear"])
 def test_the_posterior_agrees_with_the_profile(three, model):
     data = three.assign(count=three["count"] * 10)
-    profile = multilist.fit(data, model=model, terms="A:B").estimates["N"]
-    found = multilist.fit(data, model=model, terms="A:B", method="nuts")
+    profile = multilist.fit(data, model=model, term="A:B").estimates["N"]
+    found = multilist.fit(data, model=model, term="A:B", method="nuts")
     size, width = found.estimates["N"], profile.upper - profile.lower
     expected = (profile.estimate, profile.lower, profile.upper)
     assert (size.estimate, size.lower, size.upper) == pytest.approx(expected, abs=0.06 * width)
@@ -99,7 +99,7 @@ def test_the_posterior_agrees_with_the_profile(three, model):
 
 def test_sampled_strata_add_their_draws_and_a_model_without_an_estimate_is_not_sampled(three, table):
     data = pd.concat([three.assign(region="a"), three.assign(region="b")])
-    found = multilist.fit(data, model="loglinear", terms="A:B", method="nuts", by="region")
+    found = multilist.fit(data, model="loglinear", term="A:B", method="nuts", by="region")
     first, second = (found.groups[name].posterior["N"].ravel() for name in "ab")
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.1
     assert found.estimates["N"].estimate == np.median(first + second)

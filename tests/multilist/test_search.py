@@ -8,7 +8,7 @@ QUICK = {"interval": "none", "diagnostics": False}
 
 @pytest.fixture(scope="module")
 def dependent():
-    return multilist.simulate(20_000, terms={"A:B": 0.7, "C:D": -0.5}).data
+    return multilist.simulate(20_000, term={"A:B": 0.7, "C:D": -0.5}).data
 
 
 @pytest.mark.parametrize("select", ["forward", "backward", "both", "accelerated", "threshold", "all"])
@@ -16,7 +16,7 @@ def test_every_search_finds_the_true_terms(dependent, select):
     found = multilist.fit(dependent, select=select, criterion="bic", **QUICK)
     assert found.model["terms"] == ["A:B", "C:D"]
     assert found.estimates["N"].estimate == pytest.approx(20_000, rel=0.01)
-    given = multilist.fit(dependent, terms=found.model["terms"], **QUICK)
+    given = multilist.fit(dependent, term=found.model["terms"], **QUICK)
     assert found.log_likelihood == pytest.approx(given.log_likelihood, abs=1e-7)
 
 
@@ -29,7 +29,7 @@ def test_the_trace_shows_each_step(dependent):
 @pytest.mark.parametrize("model", ["ctmc", "loglinear"])
 def test_no_neighbour_beats_the_accelerated_choice(model):
     for seed in range(12):
-        data = multilist.simulate(300, terms={"A:B": 0.5}, seed=seed).data
+        data = multilist.simulate(300, term={"A:B": 0.5}, seed=seed).data
         models = multilist.fit(data, model=model, interval="none").tables["models"]
         assert len(models) >= 7
         assert models["difference"].min() == 0
@@ -37,9 +37,9 @@ def test_no_neighbour_beats_the_accelerated_choice(model):
 
 def test_given_terms_stay_and_higher_orders_keep_the_hierarchy():
     data = multilist.simulate(
-        50_000, model="loglinear", terms={"A:B": 0.3, "A:C": 0.3, "B:C": 0.3, "A:B:C": 1}
+        50_000, model="loglinear", term={"A:B": 0.3, "A:C": 0.3, "B:C": 0.3, "A:B:C": 1}
     )
-    options = {"terms": "A:D", "select": "both", "max_order": 3, "criterion": "bic"}
+    options = {"term": "A:D", "select": "both", "max_order": 3, "criterion": "bic"}
     found = multilist.fit(data.data, model="loglinear", **options, **QUICK)
     assert set(found.model["terms"]) == {"A:D", "A:B", "A:C", "B:C", "A:B:C"}
     for terms in found.tables["models"]["terms"].str.split(", "):
@@ -49,11 +49,11 @@ def test_given_terms_stay_and_higher_orders_keep_the_hierarchy():
 
 def test_directed_terms_with_ordered_and_absorbing_lists():
     structure = {"ordered": "A,B", "absorbing": "D"}
-    data = multilist.simulate(2_000_000, terms={"A->C": 0.9}, **structure).data
+    data = multilist.simulate(2_000_000, term={"A->C": 0.9}, **structure).data
     found = multilist.fit(data, directed=True, criterion="bic", **structure, **QUICK)
     assert found.model["terms"] == ["A->C"]
     assert found.estimates["N"].estimate == pytest.approx(2_000_000, rel=0.002)
-    redundant = multilist.fit(data, terms=["A:B", "D->A", "A->C"], **structure, **QUICK)
+    redundant = multilist.fit(data, term=["A:B", "D->A", "A->C"], **structure, **QUICK)
     assert redundant.aic == pytest.approx(found.aic)
     assert any("A:B, D->A" in note for note in redundant.notes)
 
@@ -84,7 +84,7 @@ def test_the_comparison_shows_the_bias_of_ignoring_an_absorbing_list():
 
 @pytest.mark.parametrize("model", ["ctmc", "loglinear"])
 def test_latent_classes_remove_the_bias_of_heterogeneity(model):
-    data = multilist.simulate(1_000_000, model=model, class_factors=[0.5, 3]).data
+    data = multilist.simulate(1_000_000, model=model, class_factor=[0.5, 3]).data
     assert multilist.fit(data, model=model, select="none", **QUICK).estimates["N"].estimate < 900_000
     size = multilist.fit(data, model=model, classes=2, diagnostics=False).estimates["N"]
     assert size.lower < size.estimate < size.upper
@@ -93,7 +93,7 @@ def test_latent_classes_remove_the_bias_of_heterogeneity(model):
 
 def test_classes_that_the_data_do_not_need_collapse_into_one():
     pairs = {f"{a}:{b}": -0.2 for a, b in ["AB", "AC", "AD", "BC", "BD", "CD"]}
-    data = multilist.simulate(100_000, terms=pairs).data
+    data = multilist.simulate(100_000, term=pairs).data
     plain, mixed = multilist.fit(data, select="none", **QUICK), multilist.fit(data, classes=2, **QUICK)
     assert mixed.estimates["N"].estimate == pytest.approx(plain.estimates["N"].estimate)
     assert any("Fewer than 2 classes" in note for note in mixed.notes)
@@ -108,12 +108,12 @@ def test_windows_and_uniform_entry_recover_the_truth():
     np.testing.assert_allclose(rates, [0.6, 0.5, 0.4, 0.5], rtol=0.02)
 
 
-def test_many_sparse_lists_on_a_cut_lattice_match_the_whole_one():
-    data = multilist.simulate(3000, rates=[0.03] * 7, terms={"A:B": 1.5, "F:G": 1.5}).data
+def test_many_sparse_lists_on_a_sparse_graph_match_the_whole_one():
+    data = multilist.simulate(3000, rate=[0.03] * 7, term={"A:B": 1.5, "F:G": 1.5}).data
     found = multilist.fit(data, criterion="bic", interval="profile")
     stepwise = multilist.fit(data, select="both", criterion="bic", **QUICK)
     assert {"A:B", "F:G"} <= set(found.model["terms"]) == set(stepwise.model["terms"])
-    assert found.tables["residuals"]["pattern"].iloc[-1].startswith("(on more lists")
+    assert len(found.tables["residuals"]) == 127
     assert found.tables["residuals"]["expected"].sum() == pytest.approx(data["count"].sum())
     plain = multilist.fit(data, select="none")
     loglinear = multilist.fit(data, model="loglinear", select="none", diagnostics=False)
