@@ -84,8 +84,7 @@ if __name__ == "__main__":
     print(describe_machine())
     for size in map(int, sys.argv[1:]):
         (run,), largest = run_command(size, "parquet", 1)
-        print(
-            f"{size:,} people: {run.seconds:.0f} s, {run.peak_bytes / 2**30:.2f} GiB, within {largest:.3f} points"
-        )
+        cost = f"{run.seconds:.0f} s, {run.peak_bytes / 2**30:.2f} GiB"
+        print(f"{size:,} people: {cost}, overcoverage within {largest:.3f} points")
     if not sys.argv[1:]:
         print(f"20 x 100 BLB of {PEOPLE:,} people: {time_blb(PEOPLE)}")

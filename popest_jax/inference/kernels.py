@@ -19,7 +19,8 @@ _NEXT_TO_NOTHING = -1.234567e-307
 def one_kernel(function: Callable[..., Output], wanted: bool = True) -> Callable[..., Output]:
     """Have XLA's CPU compiler emit `function` as one machine-code routine, as it does for tiny loops.
 
-    The function must not scatter, sort, factorise a matrix or call back to Python.
+    The function must not scatter, sort, factorise a matrix, call back to Python, or sum 4,096 terms or
+    more in one reduction.
     """
     if not wanted or platform() != "cpu":
         return function
