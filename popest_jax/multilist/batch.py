@@ -64,16 +64,18 @@ def _climb(kernel: Kernel, jobs: _Job, count: Array, lanes: int) -> _End:
         means = jnp.where(kernel.possible, found.extra.means, 0.0)
         filled = None
         if job.counts.widest:
-            filled = jnp.where(job.counts.span > 0, found.extra.slope + means, job.counts.low)
+            filled = jnp.where(jnp.greater(job.counts.span, 0), found.extra.slope + means, job.counts.low)
         # With no slope, a fit that has run away ends here.
         gradient = found.gradient * (params[0] < job.ceiling)
-        return found._replace(gradient=gradient, extra=(found.gradient, means, filled))
+        return found._replace(gradient=gradient, extra=(found.extra.expected, found.gradient, means, filled))
 
     def settings(job: _Job) -> Settings:
-        return Settings(DAMPED_NEWTON if kernel.is_sparse else FISHER_SCORING, job.free, job.lower)
+        return Settings(DAMPED_NEWTON if kernel.uses_hessian else FISHER_SCORING, job.free, job.lower)
 
     ends = maximize_many(objective, settings, jobs.start, jobs, count, lanes, jobs.goal)
-    return _End(ends.params, ends.value, ends.converged, ends.evaluation.information, *ends.evaluation.extra)
+    expected, *rest = ends.evaluation.extra
+    information = ends.evaluation.information if expected is None else expected
+    return _End(ends.params, ends.value, ends.converged, information, *rest)
 
 
 @functools.cache

@@ -41,6 +41,11 @@ class ChainKernel(eqx.Module):
     def is_sparse(self) -> bool:
         return self.graph.is_sparse
 
+    @property
+    def uses_hessian(self) -> bool:
+        """A sparse graph lacks the cells of the expected information, and near a mixture's edge it fails."""
+        return self.is_sparse or self.classes > 1
+
     def log_means(self, params: Vector, columns: Columns) -> Cells:
         """The log of each cell's expected count. Meaningless where a cell is not `possible`."""
         return _log_means(_Chain.of(self, columns), params)
@@ -54,9 +59,8 @@ class ChainKernel(eqx.Module):
         return chain.cells(chain.mixed(chain.passages(params)[0])[0], counts, False)[1]
 
     def evaluate(self, params: Vector, columns: Columns, counts: Counts, complete: ArrayLike) -> Evaluation:
-        """The information is the expected one on a whole graph, and the observed one on a sparse graph."""
         chain = _Chain.of(self, columns)
-        if self.graph.is_sparse:
+        if self.uses_hessian:
             return chain.observed(params, counts, complete)
         log_means, slopes = chain.with_slopes(params)
         cells, _ = chain.cells(log_means, counts, complete)
@@ -107,7 +111,8 @@ class _Chain(eqx.Module):
         is_first = np.arange(len(log_means)) == 0
         scored = jnp.logical_and(graph.possible, jnp.logical_or(complete, ~is_first))
         if not graph.is_sparse:
-            return (cell_fit(log_means, counts, scored),) * 2
+            rows = cell_fit(log_means, counts, scored)
+            return rows, rows
         # The tallies' means stand in for those of all the cells that can be seen.
         is_own = jnp.logical_and(scored, jnp.asarray(graph.patterns) > 0)
         scored = is_own | graph.is_tally | (scored & is_first)
@@ -134,7 +139,7 @@ class _Chain(eqx.Module):
 
     def observed(self, params: Vector, counts: Counts, complete: ArrayLike) -> Evaluation:
         def there(flow: Flow) -> tuple[Cells, Passage]:
-            passage = flow.sparse_passage()
+            passage = flow.planned_passage()
             return flow.log_means(passage.mass), passage
 
         def back(flow: Flow, passage: Passage, weights: Cells) -> tuple[Slopes, Matrix]:
@@ -152,6 +157,8 @@ class _Chain(eqx.Module):
             slopes = jnp.sum(shares[..., None] * own, axis=0)
             bend = jnp.sum(maps.mT @ bends @ maps + jax.vmap(_gram)(own - slopes, weights), axis=0)
             bend += jax.hessian(lambda params: self.by_class(params)[:, 0] @ on_levels)(params)
+        if not self.kernel.is_sparse:
+            cells = cells._replace(expected=_gram(slopes, rows.curvature))
         return Evaluation(rows.value, rows.slope @ slopes, _gram(slopes, rows.curvature) - bend, cells)
 
 

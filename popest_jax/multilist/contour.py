@@ -21,7 +21,7 @@ RESOLVENT_AT_ONE = Quadrature(np.ones(1, complex), np.ones(1, complex))
 
 
 def parts(values: Complex[np.ndarray, "*row node"]) -> Float[np.ndarray, "*row part"]:
-    return np.concatenate([values.real, values.imag], axis=-1)
+    return np.concatenate([np.real(values), np.imag(values)], axis=-1)
 
 
 @functools.cache

@@ -21,7 +21,8 @@ def width_for(problem: Problem, count: int, scored: bool = False) -> int:
     n_lists, total = len(problem.model.lists), len(problem.sets)
     # Room for every pair, so that models with and without a search share a program.
     usual = 1 + n_lists * (n_lists + 1) // 2 + int(problem.is_heterogeneity.sum())
-    full = usual if total <= usual else padded_size(total)
+    # Classes take too many evaluations to afford that.
+    full = usual if total <= usual and problem.model.classes == 1 else padded_size(total)
     if full <= (32 if n_lists <= 5 else 24):
         return full
     if problem.model.is_chain:  # A slot costs the chain a solve.

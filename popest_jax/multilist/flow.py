@@ -4,6 +4,7 @@ Symmetric terms multiply every path to a cell by the same factor. It is taken ou
 only directed terms in the flows, and spares the solves both underflow and most of the slopes' sources.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -90,7 +91,8 @@ class Flow(NamedTuple):
         if design.directs is not None:
             inflows = jnp.exp(jnp.minimum(design.directs @ params, _LARGEST_LOG_RATE))
             outflows = rates_from(params * design.is_directed)
-        return cls(graph, design, params, rates, sum(rates.swapaxes(0, 1)), inflows, outflows)
+        exits = functools.reduce(jnp.add, rates.swapaxes(0, 1))
+        return cls(graph, design, params, rates, exits, inflows, outflows)
 
     def log_means(self, mass: Cells) -> Cells:
         return self.design.holds @ self.params + jnp.log(jnp.where(mass > _TINY, mass, _TINY))
@@ -145,7 +147,7 @@ class Flow(NamedTuple):
         found = weights @ design.holds + on_terms.sum(axis=0)
         return found if design.directs is None else found + jnp.tensordot(on_flows, design.directs)
 
-    def sparse_passage(self) -> Passage:
+    def planned_passage(self) -> Passage:
         """The way through the period in the graph's own steps, all kept for `curvature`."""
 
         def through(mass: Cells, segment: Array) -> tuple[Cells, Rows]:
@@ -204,11 +206,17 @@ class Flow(NamedTuple):
 
     def _step(self, segment: Any, count: Any = 1) -> Step:
         graph = self.graph
-        length, *links = (
-            jnp.asarray(part)[segment] for part in (graph.lengths, graph.parents, graph.children)
+        return Step(
+            graph.rule,
+            graph.routes,
+            jnp.asarray(graph.lengths)[segment] / count,
+            jnp.asarray(graph.arrival) * graph.is_root,
+            self.exits[segment],
+            jnp.asarray(graph.parents)[segment],
+            jnp.asarray(graph.children)[segment],
+            self.inflows,
+            self.outflows,
         )
-        arrivals, flows = jnp.asarray(graph.arrival) * graph.is_root, (self.inflows, self.outflows)
-        return Step(graph.rule, graph.routes, length / count, arrivals, self.exits[segment], *links, *flows)
 
     def _scan(self, function: Any, start: Any, reverse: bool = False) -> tuple[Any, Any]:
         """`lax.scan` over the segments. With one, the state may begin as None."""

@@ -46,7 +46,7 @@ class Graph(eqx.Module):
 
 
 def build_graph(model: Specification, grid: Lattice, steps: int = 1) -> Graph:
-    """A sparse graph cuts each stretch between window edges into `steps`; a whole one does so as it runs."""
+    """`steps` cuts each stretch between window edges, for the passes that cannot choose theirs as they run."""
     n_lists, count = len(model.lists), len(grid.states)
     is_sparse, endless = count < 1 << n_lists, model.exposure == "exponential"
     # `origins` names the set of the lattice that each row stands for.
@@ -58,7 +58,7 @@ def build_graph(model: Specification, grid: Lattice, steps: int = 1) -> Graph:
     depth = min(padded_size(len(levels(states)) - 1, 3), n_lists)
 
     lengths, is_open = segments(model)
-    if is_sparse and not endless:
+    if not endless:
         lengths, is_open = np.repeat(lengths / steps, steps), np.repeat(is_open, steps, axis=0)
     is_tally = is_copy & (states != 0)
     allowed = allowed_steps(model, states) & ~is_tally[:, None] & is_open[:, None]

@@ -53,6 +53,11 @@ class LogLinearKernel(eqx.Module):
     def patterns(self) -> Patterns:
         return np.arange(1 << self.n_lists)
 
+    @property
+    def uses_hessian(self) -> bool:
+        """Near a mixture's edge the expected information fails."""
+        return self.classes > 1
+
     def log_means(self, params: Vector, columns: Columns) -> Cells:
         """The log of each cell's expected count. Meaningless where a cell is not `possible`."""
         # A cell holds a term when its upper and its lower half of the lists both do.
@@ -85,6 +90,11 @@ class LogLinearKernel(eqx.Module):
             rows = (self._over_supersets(weighted)[:, sets] * is_term).at[:, place].set(weighted @ slopes.T)
             gradient = gradient.at[place].set(slopes @ cells.slope)
             information = information.at[place].set(rows).at[:, place].set(rows.T)
+        if self.uses_hessian:
+            by_size = cells.slope @ (self._sizes[:, None] == np.arange(self.n_lists + 1))
+            cells = cells._replace(expected=information)
+            bend = jax.hessian(lambda own: by_size @ self._by_size(own))(params[: 1 + self._extra])
+            information = information.at[: len(bend), : len(bend)].add(-bend)
         return Evaluation(cells.value, gradient, information, cells)
 
     @property

@@ -112,12 +112,16 @@ class Plan:
 
 def _extent(model: Specification, options: Options, overlaps: Overlaps) -> Extent:
     """A chain on many lists needs only the patterns that people have, and their subsets."""
-    n_lists = len(model.lists)
-    # The threshold search needs each pair's whole overlap.
-    if not model.is_chain or n_lists <= _ALWAYS_WHOLE or options.select == "threshold":
+    if not model.is_chain:
         return Extent()
-    grid = lattice(n_lists, overlaps.patterns)
-    if padded_size(len(grid.states) + n_lists + 2) > _WORTH_LEAVING_OUT * 2**n_lists:
+    n_lists, grid = len(model.lists), None
+    # The threshold search needs each pair's whole overlap.
+    if n_lists > _ALWAYS_WHOLE and options.select != "threshold":
+        grid = lattice(n_lists, overlaps.patterns)
+        grid = (
+            grid if padded_size(len(grid.states) + n_lists + 2) <= _WORTH_LEAVING_OUT * 2**n_lists else None
+        )
+    if grid is None and model.classes == 1:
         return Extent()
     _, shares = rough_fit((overlaps.low + overlaps.span / 2)[None], members(overlaps.patterns, n_lists))
     # Terms may raise the rate of leaving the empty set above this rough one, so the steps leave room.

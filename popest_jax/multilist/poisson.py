@@ -19,12 +19,16 @@ class Counts(eqx.Module):
 
 
 class CellFit(NamedTuple):
-    """The log-likelihood without `-log low!`, with its slope and curvature in each cell's log mean."""
+    """The log-likelihood without `-log low!`, with its slope and curvature in each cell's log mean.
+
+    A model whose steps use the observed information may add the `expected` one, to judge the fit by.
+    """
 
     value: Float[Array, ""]
     slope: Cells
     curvature: Cells
     means: Cells
+    expected: Float[Array, "parameter parameter"] | None = None
 
 
 def cell_fit(

@@ -232,7 +232,7 @@ def _kernel(model: Specification, extent: Extent, terms: list[Term]) -> Kernel:
             "Use --model loglinear, or merge the smallest lists."
         )
     graph = build_graph(model, extent.grid or lattice(len(model.lists)), extent.steps)
-    order = max(2, *(len(term.lists) for term in terms)) if graph.is_sparse else 0
+    order = max(2, *(len(term.lists) for term in terms)) if graph.is_sparse or model.classes > 1 else 0
     return ChainKernel(graph, any(term.directed for term in terms), model.classes, order)
 
 

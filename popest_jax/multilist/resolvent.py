@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
     @property
     def _weights(self) -> Float[Array, " part"]:
-        return parts(self.rule.weights) / self.length
+        return jnp.divide(parts(self.rule.weights), self.length)
 
     def _sweep(self, backwards: bool, source: Callable[[Cut], Rows]) -> Rows:
         links = (self.children, self.outflows) if backwards else (self.parents, self.inflows)
@@ -111,11 +111,11 @@ class Step(NamedTuple):
             if backward is None:
                 return found, None  # pyright: ignore[reportReturnType]
             cross = -exit_slopes.T @ _row_products(backward[:-1], solved[:-1])
-            if self.inflows is not None:
+            if (inflows := self.inflows) is not None:
                 moved = jax.lax.map(
                     lambda link: _row_products(backward[:-1], take(solved, link)), self.parents
                 )
-                cross += jnp.einsum("lca,lcb->ab", flow_slopes, self.inflows[..., None] * moved)
+                cross += jnp.einsum("lca,lcb->ab", flow_slopes, inflows[..., None] * moved)
             return found, cross  # pyright: ignore[reportReturnType]
 
         given, width = (mass_slopes, exit_slopes, flow_slopes), exit_slopes.shape[1]

@@ -98,9 +98,9 @@ def _descend(
             best = best[(values[best] < np.inf) & _has_finite_terms(found.problem, tried)[best]]
         moved = tables[best]
         fits.put(moved, tried.take(best))
-        for row in best if found.is_single else ():
+        for row in best.tolist() if found.is_single else ():
             found.steps.append(
-                Step(terms[row], tried.take(row), np.nan if tails is None else tails[0, terms[row]])
+                Step(int(terms[row]), tried.take(row), np.nan if tails is None else tails[0, terms[row]])
             )
 
 

@@ -66,7 +66,7 @@ def sweep(
     The solution has a last row of zeros, to which the missing links point.
     """
     starts = jnp.asarray(route.starts)
-    shifts, heights = np.tile(nodes.real, 2), np.concatenate([nodes.imag, -nodes.imag])
+    shifts, heights = np.tile(np.real(nodes), 2), np.concatenate([np.imag(nodes), -np.imag(nodes)])
     exits = length * exits[:, None]
     scale = length / ((shifts + exits) ** 2 + heights**2)
 

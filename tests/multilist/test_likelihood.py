@@ -60,7 +60,8 @@ def test_value_gradient_and_information_match_the_dense_model(name):
         slopes = dense.gradient(lambda point: dense.expected_counts(model, point)[model.patterns], params)
         slopes = slopes[:, seen] / means[seen]
         information = slopes * np.asarray(found.extra.curvature)[seen] @ slopes.T
-        np.testing.assert_allclose(found.information, information, rtol=1e-5, atol=1e-6)
+        expected = found.information if found.extra.expected is None else found.extra.expected
+        np.testing.assert_allclose(expected, information, rtol=1e-5, atol=1e-6)
 
 
 def precise_probabilities(matrix):
