@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from popest_jax.errors import InputError, first_few, unknown
+from popest_jax.errors import InputError, unknown
 from popest_jax.register.formulas import Factor, Values
 from popest_jax.register.spec import Spec
 from popest_jax.tables import Table, name_key
@@ -118,19 +118,12 @@ def _read(table: Table, name: str, as_levels: bool) -> Covariate:
         return Covariate(np.where(blank, np.int8(MISSING), flags.view(np.int8)), np.array([0.0, 1.0]))
     if kind in ("indicator", "number"):
         return from_numbers(table.numbers(name))
-    text = table.text(name)
+    text = table.text(name) if as_levels else table.categories(name, f"write C({name})")
     if not as_levels and np.isfinite(parse_numbers(text.categories, ".")).mean() > 0.6:
         # Mostly numbers: a stray word must not turn them into dozens of categories.
         try:
             table.numbers(name)
         except InputError as error:
             raise InputError(f"{error} If they are categories, write C({name}).") from error
-    spellings = text.categories.str.normalize("NFKC").str.casefold().str.rstrip(".")
-    if not as_levels and spellings.has_duplicates:
-        alike = first_few(map(repr, text.categories[spellings.duplicated(keep=False)]))
-        raise InputError(
-            f"{table.name}: column {table.column(name)!r} has values that look like one category: {alike}. "
-            f"Spell them alike or, if they do differ, write C({name})."
-        )
     text = text.set_categories(text.categories[text.categories != ""].sort_values())
     return Covariate(text.codes, text.categories)

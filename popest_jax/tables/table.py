@@ -102,7 +102,9 @@ class Table:
 
         Parse a column on the whole table and then index it: one group may not show its date order.
         """
-        labels = pd.DataFrame({position: self.text(name) for position, name in enumerate(by)})
+        labels = pd.DataFrame(
+            {position: self.categories(name, "rename one") for position, name in enumerate(by)}
+        )
         for position, name in enumerate(by):
             if (blank := (labels[position] == "").to_numpy()).any():
                 raise self.fault(name, blank, "is empty", "Give every row a group.")
@@ -134,6 +136,18 @@ class Table:
 
     def text(self, name: str) -> pd.Categorical:
         return pd.Categorical.from_codes(*self.spelt(name))
+
+    def categories(self, name: str, otherwise: str) -> pd.Categorical:
+        """Text in which `North` and `north.` may not both stand, since one is probably a slip."""
+        text = self.text(name)
+        folded = text.categories.str.normalize("NFKC").str.casefold().str.rstrip(".")
+        if folded.has_duplicates:
+            alike = first_few(map(repr, text.categories[folded.duplicated(keep=False)]))
+            raise InputError(
+                f"{self.name}: column {self.column(name)!r} has values that look like one category: {alike}. "
+                f"Spell them alike or, if they do differ, {otherwise}."
+            )
+        return text
 
     def missing(self, name: str) -> Bool[np.ndarray, " row"]:
         """Where a number or a date is absent: an empty cell, `NA` and the like."""

@@ -197,6 +197,12 @@ def test_size_limit_holds_for_archives_too(read, monkeypatch):
             read(content, name)
 
 
+@pytest.mark.parametrize("slip", ["north", "North.", "\uff2eorth"])
+def test_a_misspelt_group_is_not_a_group_of_its_own(read, slip):
+    with pytest.raises(InputError, match="look like one category"):
+        read(f"region,n\nNorth,1\nSouth,2\n{slip},3\n").group_rows(["region"])
+
+
 def test_groups_keep_their_order(read):
     groups = read("site,sex,n\nb,f,1\nNA,m,2\nb,f,3\n").group_rows(["Site", "sex"])
     assert {name: rows.tolist() for name, rows in groups.items()} == {"b/f": [0, 2], "NA/m": [1]}
