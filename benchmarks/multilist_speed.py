@@ -7,6 +7,7 @@ from itertools import combinations
 
 import jax
 import numpy as np
+import pandas as pd
 
 from benchmarks import multilist_peers as peers
 from benchmarks.harness import Comparison, Timing, data_file, time_call
@@ -42,10 +43,10 @@ def gradient() -> Iterator[Comparison]:
 
 @cache
 def _bootstrap(name: str, **options: str) -> tuple[Timing, Result]:
-    """The whole call, divided by its replicates."""
-    path = data_file(f"multilist/{name}.csv")
+    """The whole call on a DataFrame, divided by its replicates."""
+    table = pd.read_csv(data_file(f"multilist/{name}.csv"))
     whole, result = time_call(
-        partial(multilist.fit, path, replicates=REPLICATES, diagnostics=False, **options)
+        partial(multilist.fit, table, replicates=REPLICATES, diagnostics=False, **options)
     )
     return Timing(whole.run / REPLICATES, whole.compile / REPLICATES), result
 

@@ -23,6 +23,9 @@ _SUFFICIENT_RISE = 1e-4
 _MOST_BACKTRACKS = 25
 # When rounding stops the line search, a point this close (0.003 standard errors) is still the optimum.
 _STALLED_DECREMENT = 1e-5
+# A quadratic has half its Newton decrement left to rise, and an exponential tail all of it.
+_HOPE = 3.0
+_LAST_HOPE = 0.05
 
 
 class Evaluation(NamedTuple):
@@ -43,6 +46,7 @@ class Settings(eqx.Module):
         tolerance: on the Newton decrement, the squared distance to the optimum in standard errors.
             It has no units, so it serves any sample size or total weight.
         max_step: no parameter moves further in one step.
+        goal: the search is given up, unconverged, once its value is plainly going to stay below this.
     """
 
     direction: Direction = eqx.field(static=True, default=FISHER_SCORING)
@@ -51,6 +55,7 @@ class Settings(eqx.Module):
     tolerance: float = 1e-10
     max_evaluations: int = 200
     max_step: float = 4.0
+    goal: Scalar | None = None
 
 
 class Search(NamedTuple):
@@ -135,6 +140,8 @@ def advance(search: Search, found: Evaluation, settings: Settings) -> Search:
     )
     evaluations = search.evaluations + 1
     done = converged | stalled | (evaluations >= settings.max_evaluations)
+    if settings.goal is not None:
+        done |= evaluation.value + _HOPE * jnp.abs(decrement) + _LAST_HOPE < settings.goal
     return Search(
         params, evaluation, decrement, converged, done, evaluations, trial, step, backtracks, memory
     )

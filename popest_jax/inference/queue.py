@@ -1,4 +1,4 @@
-"""Many fits of one objective under `vmap`, with none waiting for the slowest."""
+"""Many fits of one objective in one program, with none waiting for the slowest."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +12,6 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from popest_jax.inference.directions import Vector
 from popest_jax.inference.maximize import Evaluation, Search, Settings, advance, begin
 
-# A quadratic has half its Newton decrement left to rise, and an exponential tail all of it.
-_HOPE = 3.0
-_LAST_HOPE = 0.05
-
 
 def maximize_many(
     objective: Callable[[Vector, PyTree], Evaluation],
@@ -24,12 +20,11 @@ def maximize_many(
     jobs: PyTree,
     count: Int[ArrayLike, ""],
     lanes: int,
-    goals: Float[Array, " job"] | None = None,
 ) -> Search:
     """Climb `objective(params, job)` for the first `count` jobs; the rest are padding and stay blank.
 
-    Only `lanes` fits run side by side, and a lane takes the next job as soon as its own ends. A job is
-    given up, unconverged, once its value is plainly going to stay below its goal.
+    Only `lanes` fits run side by side, and a lane takes the next job as soon as its own ends. One lane needs no
+    `vmap`, which is quicker to compile and, on a CPU, to run all but the smallest objectives.
     """
     objective = jax.jit(objective)  # Its trace then serves both the shapes and the loop.
     capacity = len(starts)
@@ -44,16 +39,20 @@ def maximize_many(
 
     def step(search: Search, index: Any) -> Search:
         job = job_at(index)
-        search = advance(search, objective(search.trial, job), settings(job))
-        if goals is None:
-            return search
-        is_hopeless = search.value + _HOPE * jnp.abs(search.decrement) + _LAST_HOPE < goals[index]
-        return search._replace(done=search.done | is_hopeless)
+        return advance(search, objective(search.trial, job), settings(job))
 
-    first = jnp.arange(lanes)
-    running = jax.vmap(fresh)(jnp.minimum(first, capacity - 1))
     # A finished search is kept as one row of numbers, since each array would take a scatter of its own.
     row, unpack = ravel_pytree(fresh(0))
+    blank = jnp.zeros((capacity, len(row)), row.dtype)
+
+    def climb(index: Array, finished: Array) -> Array:
+        search = jax.lax.while_loop(
+            lambda search: ~search.done, lambda search: step(search, index), fresh(index)
+        )
+        return jax.lax.dynamic_update_index_in_dim(finished, ravel_pytree(search)[0], index, 0)
+
+    if lanes == 1:
+        return jax.vmap(unpack)(jax.lax.fori_loop(0, count, climb, blank))
 
     def turn(state: tuple[Search, Array, Array, Array]) -> tuple[Search, Array, Array, Array]:
         running, held, taken, finished = state
@@ -65,5 +64,6 @@ def maximize_many(
         starting = jax.vmap(fresh)(jnp.minimum(held, capacity - 1))
         return jax.vmap(optax.tree.where)(ended, starting, running), held, taken + ended.sum(), finished
 
-    state = (running, first, jnp.asarray(lanes, first.dtype), jnp.zeros((capacity, len(row)), row.dtype))
+    first = jnp.arange(lanes)
+    state = (jax.vmap(fresh)(jnp.minimum(first, capacity - 1)), first, jnp.asarray(lanes, first.dtype), blank)
     return jax.vmap(unpack)(jax.lax.while_loop(lambda state: jnp.any(state[1] < count), turn, state)[3])

@@ -70,9 +70,10 @@ def _climb(kernel: Kernel, jobs: _Job, count: Array, lanes: int) -> _End:
         return found._replace(gradient=gradient, extra=(found.extra.expected, found.gradient, means, filled))
 
     def settings(job: _Job) -> Settings:
-        return Settings(DAMPED_NEWTON if kernel.uses_hessian else FISHER_SCORING, job.free, job.lower)
+        direction = DAMPED_NEWTON if kernel.uses_hessian else FISHER_SCORING
+        return Settings(direction, job.free, job.lower, goal=job.goal)
 
-    ends = maximize_many(objective, settings, jobs.start, jobs, count, lanes, jobs.goal)
+    ends = maximize_many(objective, settings, jobs.start, jobs, count, lanes)
     expected, *rest = ends.evaluation.extra
     information = ends.evaluation.information if expected is None else expected
     return _End(ends.params, ends.value, ends.converged, information, *rest)

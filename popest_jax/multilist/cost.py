@@ -7,8 +7,6 @@ from popest_jax.multilist.problem import Problem
 from popest_jax.runtime import batch_size, padded_size, platform
 
 _EVALUATIONS_PER_FIT = 4
-# A CPU is fastest while all its lanes fit in its cache.
-_CPU_CACHE_BYTES = 6 * 2**20
 _NARROW_CHAIN = 24
 _NARROW_LOGLINEAR = 16
 
@@ -55,10 +53,11 @@ def fills_memory(problem: Problem, width: int) -> bool:
 
 def batch_shape(problem: Problem, width: int) -> tuple[int, int]:
     """How many fits run side by side, and how many one call takes."""
-    lane_bytes = 8 * _numbers(problem, width)
-    is_cpu = platform() == "cpu"
-    most = int(min(8 if problem.model.is_chain else 16, _CPU_CACHE_BYTES // lane_bytes)) if is_cpu else 1024
-    lanes = batch_size(4 * lane_bytes, most)
+    if platform() == "cpu":
+        is_tiny = problem.model.is_linear and len(problem.patterns) <= 256 and width <= 32
+        lanes = 16 if is_tiny else 1
+    else:
+        lanes = batch_size(32 * _numbers(problem, width), 1024)
     job_bytes = 8 * (5 * len(problem.patterns) + width**2)
     return lanes, max(lanes, batch_size(128 * job_bytes, max(256, 4 * lanes)))
 
@@ -76,5 +75,5 @@ def fit_seconds(problem: Problem, n_terms: int) -> float:
     numbers = _numbers(problem, width)
     per_number = 3e-9 if numbers < 1e6 else 1e-8 if problem.model.is_chain else 5e-9
     passes = np.size(problem.kernel.graph.lengths) if isinstance(problem.kernel, ChainKernel) else 1
-    starts = 1 if problem.model.classes == 1 else 100
+    starts = 1 if problem.model.classes == 1 else 25
     return starts * (4e-5 + _EVALUATIONS_PER_FIT * passes * numbers * per_number)

@@ -21,7 +21,7 @@ from popest_jax.runtime import core_count, preferring_cpu, thread_map
 Outcome = tuple[list[Analysis], list[str]] | PopestError
 
 # In seconds of one core.
-_QUICK_DIAGNOSTICS = 30
+_QUICK_DIAGNOSTICS = 10
 _LONG_WAIT = 60
 
 
@@ -35,9 +35,13 @@ def _duration(seconds: float) -> str:
 def _weigh(plans: Sequence[Plan], n_groups: int) -> tuple[bool, list[str]]:
     """Announce a long wait, and decide whether the diagnostics are run."""
     options, efforts = plans[0].options, [Effort.of(plan) for plan in plans]
-    checking = n_groups * efforts[0].diagnostics
-    wanted = checking < _QUICK_DIAGNOSTICS if options.diagnostics is None else options.diagnostics
-    seconds = (n_groups * sum(effort.estimate for effort in efforts) + wanted * checking) / core_count()
+    checking, fitting = (
+        n_groups * efforts[0].diagnostics,
+        n_groups * sum(effort.estimate for effort in efforts),
+    )
+    is_quick = checking < max(_QUICK_DIAGNOSTICS, fitting / 4)
+    wanted = is_quick if options.diagnostics is None else options.diagnostics
+    seconds = (fitting + wanted * checking) / core_count()
     if seconds > _LONG_WAIT:
         is_bootstrap = options.interval == "bootstrap"
         quicker = "--interval profile, fewer --replicates" if is_bootstrap else "--select none"

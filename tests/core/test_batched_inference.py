@@ -10,13 +10,16 @@ from popest_jax.inference.queue import maximize_many
 from popest_jax.inference.tasks import run, together
 
 
-def test_a_queue_fits_more_jobs_than_it_has_lanes(float64):
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_a_queue_fits_more_jobs_than_it_has_lanes(float64, lanes):
     def poisson(params, counts):
         means = jnp.exp(params)
         return Evaluation(jnp.sum(counts * params - means), counts - means, jnp.diag(means))
 
     counts = jnp.geomspace(0.01, 1e6, 20).reshape(10, 2)
-    climb = jax.jit(lambda count: maximize_many(poisson, lambda _: Settings(), 0 * counts, counts, count, 3))
+    climb = jax.jit(
+        lambda count: maximize_many(poisson, lambda _: Settings(), 0 * counts, counts, count, lanes)
+    )
     for count in (1, 8, 10):
         ends = climb(count)
         assert ends.converged.tolist() == [True] * count + [False] * (10 - count)
