@@ -16,6 +16,7 @@ from popest_jax.inference import sandwich
 from popest_jax.inference.laplace import Laplace, Square, neighbours, slopes
 
 _MOST_LIFT = 4.0
+_TWINS_OVERLAP = 0.99  # Bhattacharyya's coefficient of the two curves.
 
 
 class Local(NamedTuple):
@@ -73,14 +74,18 @@ def _lift(target: Target, mode: np.ndarray, rival: np.ndarray) -> float:
     """The gap in log-likelihood between two curves is a score too, and shrinks by its own excess variance.
 
     That holds only for curves that are alike. So the gap shrinks no more than the noise at either peak
-    warrants, and by a few units at most: a rival that plainly fits worse stays dismissed.
+    warrants, and by a few units at most, so that a rival that plainly fits worse stays dismissed. The cap
+    is waived for the twin curves that an open scale allows, which differ only by what chance could do.
     """
     found, trust = inspect(target, np.array([mode, rival])), 0.0
     for order in (slice(None), slice(None, None, -1)):
         ordered = {name: values[order] for name, values in found.items()}
         information, variance = score_moments(target, ordered, np.diff(found["expected"], axis=0).T)
         trust = max(trust, min(1.0, (information.item() + 1e-9) / (variance.item() + 1e-9)))
-    lift = np.clip((trust - 1) * np.diff(found["log_likelihood"]).item(), -_MOST_LIFT, _MOST_LIFT)
+    curves = found["expected"] * np.asarray(target.counted.grid.reported)
+    overlap = np.sqrt(curves.prod(0) / curves.sum(1).prod()).sum()
+    most = np.inf if target.coordinates.shape_only and overlap > _TWINS_OVERLAP else _MOST_LIFT
+    lift = np.clip((trust - 1) * np.diff(found["log_likelihood"]).item(), -most, most)
     # Infectious periods tell the peaks apart directly, whatever the curve does.
     return float(lift) * (target.data.removals is None)
 

@@ -152,6 +152,9 @@ def test_a_given_population_covers_complete_and_partial_reporting():
         for seed, (name, share) in enumerate(runs.items())
     )
     fits = epidemic.fit(data, by="run", population=10_000).groups
+    # This outbreak's luck makes the plain likelihood prefer R0 = 9 by 14 units.
+    lucky = epidemic.simulate(intervals=50, step=1.2, seed=53_000).data
+    assert covers(epidemic.fit(lucky, population=10_000).estimates["R0"], 2)
     for name, share in runs.items():
         assert covers(fits[name].estimates["R0"], 2)
         assert covers(fits[name].estimates["reporting"], min(share, 0.999))
