@@ -73,7 +73,7 @@ def fit_seconds(problem: Problem, n_terms: int) -> float:
     """A guess at one core's time for one fit with this many terms beyond the required ones."""
     width = width_for(problem, int(problem.required.sum()) + n_terms)
     numbers = _numbers(problem, width)
-    per_number = 3e-9 if numbers < 1e6 else 1e-8 if problem.model.is_chain else 5e-9
+    per_number = 3e-9 if numbers < 1e6 or problem.model.is_chain else 6e-9
     passes = np.size(problem.kernel.graph.lengths) if isinstance(problem.kernel, ChainKernel) else 1
     starts = 1 if problem.model.classes == 1 else 25
     return starts * (4e-5 + _EVALUATIONS_PER_FIT * passes * numbers * per_number)
