@@ -37,7 +37,7 @@ def fit(
     ] = None,
     ordered: Ordered = None,
     term: Annotated[
-        Texts, _option("--term", "TERM", "A:B, A:B:C or 'A->B', always kept in the model. Repeatable.")
+        Texts, _option("--term", "TERM", "A:B, A:B:C, 'A*B*C' or 'A->B', always kept. Repeatable.")
     ] = None,
     exposure: Exposure = "fixed",
     window: Window = None,

@@ -3,6 +3,7 @@
 Each `update` takes the `information` matrix, if the objective gives one, and the mask of `free` parameters.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,34 +36,28 @@ def _cholesky(information: Matrix, free: Mask) -> tuple[Matrix, Vector]:
     return jnp.linalg.cholesky(scaled + _floor(scaled) * jnp.eye(len(scale), dtype=scaled.dtype)), scale
 
 
-def fisher_scoring() -> Direction:
-    """Solve against a positive semi-definite information matrix."""
+def _damped_cholesky(information: Matrix, free: Mask) -> tuple[Matrix, Vector]:
+    """The factor of a matrix that may not be positive, with a ridge added until it is."""
+    scaled, scale = _equilibrated(information, free)
+    identity = jnp.eye(len(scale), dtype=scaled.dtype)
+
+    def attempt(state: tuple[Array, Matrix]) -> tuple[Array, Matrix]:
+        return jnp.maximum(10 * state[0], 1e-7), jnp.linalg.cholesky(scaled + state[0] * identity)
+
+    def has_failed(state: tuple[Array, Matrix]) -> Array:
+        return jnp.isnan(state[1][-1, -1]) & (state[0] < 1e6)
+
+    first = attempt((jnp.asarray(_floor(scaled), scaled.dtype), scaled))
+    return jax.lax.while_loop(has_failed, attempt, first)[1], scale
+
+
+def scoring(factorise: Callable[[Matrix, Mask], tuple[Matrix, Vector]]) -> Direction:
+    """Solve against the information matrix, by its Cholesky factor."""
 
     def update(
         gradient: Vector, state: Any, params: Any = None, *, information: Matrix, free: Mask
     ) -> tuple[Vector, Any]:
-        factor, scale = _cholesky(information, free)
-        return scale * cho_solve((factor, True), scale * gradient), state
-
-    return Direction(optax.init_empty_state, update)  # pyright: ignore[reportArgumentType]
-
-
-def damped_newton() -> Direction:
-    """Solve against minus the Hessian, with a ridge added until it is positive. Far quicker than `newton`."""
-
-    def update(
-        gradient: Vector, state: Any, params: Any = None, *, information: Matrix, free: Mask
-    ) -> tuple[Vector, Any]:
-        scaled, scale = _equilibrated(information, free)
-        identity = jnp.eye(len(scale), dtype=scaled.dtype)
-
-        def attempt(state: tuple[Array, Matrix]) -> tuple[Array, Matrix]:
-            return jnp.maximum(10 * state[0], 1e-7), jnp.linalg.cholesky(scaled + state[0] * identity)
-
-        first = attempt((jnp.asarray(_floor(scaled), scaled.dtype), scaled))
-        _, factor = jax.lax.while_loop(
-            lambda state: jnp.isnan(state[1][-1, -1]) & (state[0] < 1e6), attempt, first
-        )
+        factor, scale = factorise(information, free)
         return scale * cho_solve((factor, True), scale * gradient), state
 
     return Direction(optax.init_empty_state, update)  # pyright: ignore[reportArgumentType]
@@ -106,7 +101,8 @@ def lbfgs(memory: int = 20) -> Direction:
     return Direction(inner.init, update)  # pyright: ignore[reportArgumentType]
 
 
-FISHER_SCORING = fisher_scoring()
-DAMPED_NEWTON = damped_newton()
+FISHER_SCORING = scoring(_cholesky)
+# For minus a Hessian. Far quicker than NEWTON, which is the surer near a saddle.
+DAMPED_NEWTON = scoring(_damped_cholesky)
 NEWTON = newton()
 LBFGS = lbfgs()

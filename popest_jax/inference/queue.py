@@ -23,8 +23,8 @@ def maximize_many(
 ) -> Search:
     """Climb `objective(params, job)` for the first `count` jobs; the rest are padding and stay blank.
 
-    Only `lanes` fits run side by side, and a lane takes the next job as soon as its own ends. One lane needs no
-    `vmap`, which is quicker to compile and, on a CPU, to run all but the smallest objectives.
+    Only `lanes` fits run side by side, and a lane takes the next job as soon as its own ends. One lane needs
+    no `vmap`, and so is quicker to compile and, on a CPU, to run all but the smallest objectives.
     """
     objective = jax.jit(objective)  # Its trace then serves both the shapes and the loop.
     capacity = len(starts)

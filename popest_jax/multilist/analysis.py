@@ -81,13 +81,13 @@ class Effort(NamedTuple):
         estimate = search * (1 + options.replicates * (options.interval == "bootstrap"))
         estimate += fit * _FITS_PER_PROFILE * (options.interval == "profile")
         lists, checks = len(plan.model.used), fit * (_FITS_PER_PROFILE + int((~problem.required).sum()))
-        if _shows_every_cell(plan, with_diagnostics=True):
+        if _shows_every_cell(plan):
             checks += diagnostics.USUAL_SIMULATIONS * plan.fit_seconds(whole=True)
         return cls(estimate, checks + search * lists / (1 + options.auto * lists))
 
 
-def _shows_every_cell(plan: Plan, with_diagnostics: bool) -> bool:
-    most = MAX_STATES if with_diagnostics and plan.options.diagnostics else _ALWAYS_SHOWN
+def _shows_every_cell(plan: Plan) -> bool:
+    most = MAX_STATES if plan.options.diagnostics else _ALWAYS_SHOWN
     return plan.extent.grid is None or 2 ** len(plan.model.lists) <= most
 
 
@@ -100,7 +100,9 @@ def _detailed(
     return (yield [request])[0].take(0)
 
 
-def _choose(plan: Plan, problems: list[Problem], overlaps: Overlaps, whole: bool) -> Task[Analysis]:
+def _choose(plan: Plan, problems: list[Problem], overlaps: Overlaps) -> Task[Analysis]:
+    """The search, and the chosen fit in full."""
+    whole = _shows_every_cell(plan)
     tasks: list[Task[Any]] = [plan.select(problems, problems[0].tally(overlaps))]
     if whole and problems[0].kernel.is_sparse:
         # This compiles the whole graph's program on another core, while the search waits for its own.
@@ -124,7 +126,7 @@ def analyse(
     model = plan.model.without(overlaps.empty_lists(plan.model.lists))
     check_lists(overlaps, model)
     problems = plan.problems(model, overlaps)
-    analysis = yield from _choose(plan, problems, overlaps, _shows_every_cell(plan, with_diagnostics))
+    analysis = yield from _choose(plan, problems, overlaps)
     found, tally = analysis.found, analysis.found.problem.tally(overlaps)
     problem, fit = found.problem, found.fit._replace(information=analysis.fit.information)
 
@@ -135,9 +137,8 @@ def analyse(
     if options.interval == "profile" or widens or with_diagnostics:
         tasks["profile"] = profile_interval(problem, tally, fit, options.level)
     if with_diagnostics:
-        tasks["goodness"] = diagnostics.goodness_of_fit(
-            analysis.problem, analysis.tally, analysis.fit, options.seed
-        )
+        shown = analysis.problem, analysis.tally, analysis.fit
+        tasks["goodness"] = diagnostics.goodness_of_fit(*shown, options.seed)
         tasks["left_out"] = diagnostics.without_each_list(plan, found)
         if options.select in ("accelerated", "threshold", "forward", "backward"):
             yield from diagnostics.visit_neighbours(found, tally)

@@ -63,7 +63,7 @@ def fit(
         model: "ctmc" (the chain) or "loglinear". With both, the first is reported and the rest compared.
         absorbing: lists after which no other is joined, or "auto" to let the data choose one or none.
         ordered: "A,B" means that nobody joins B without being on A.
-        term: "A:B", "A:B:C" or "A->B", always kept in the model.
+        term: "A:B", "A:B:C", "A*B*C" (with the terms below it) or "A->B", always kept in the model.
         exposure: the chain's time at risk: "fixed", "uniform" or "exponential".
         window: "A=0,0.5" or {"A": (0, 0.5)} opens a list for part of the period only.
         heterogeneity: "darroch" or "chao", for the log-linear model.

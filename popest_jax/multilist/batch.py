@@ -149,10 +149,11 @@ def fit_batch(batch: Batch) -> Fits:
     end = _run(problem, batch.width, jobs)
     end = end._replace(filled=low if end.filled is None else end.filled)
     observed = end.filled[:, 1:].sum(axis=1)
-    size, converged = observed + end.means[:, 0], end.converged & (end.value >= jobs.goal)
+    size, is_useful = observed + end.means[:, 0], end.value >= jobs.goal
+    converged, kept = end.converged & is_useful, exists & is_useful
 
     change, guess = np.full_like(end.params, np.nan), np.zeros_like(end.params)
-    if (first.probes is not None or not problem.model.is_linear) and (kept := exists & converged).any():
+    if (first.probes is not None or not problem.model.is_linear) and kept.any():
         params, score, information = end.params[kept], end.score[kept], end.information[kept]
         precision = scores.precisions(information, jobs.free[kept] & (params > jobs.lower[kept]))
         change[kept] = scores.foretold_changes(params, score, precision, slots.pack(masks, False)[kept])

@@ -46,7 +46,7 @@ class Graph(eqx.Module):
 
 
 def build_graph(model: Specification, grid: Lattice, steps: int = 1) -> Graph:
-    """`steps` cuts each stretch between window edges, for the passes that cannot choose theirs as they run."""
+    """`steps` cuts each stretch between window edges, for the passes that cannot choose their own."""
     n_lists, count = len(model.lists), len(grid.states)
     is_sparse, endless = count < 1 << n_lists, model.exposure == "exponential"
     # `origins` names the set of the lattice that each row stands for.

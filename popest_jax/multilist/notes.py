@@ -10,6 +10,7 @@ from popest_jax.multilist.analysis import Analysis
 from popest_jax.multilist.diagnostics import degrees_of_freedom
 from popest_jax.multilist.fits import FLOOR
 from popest_jax.multilist.found import NOBODY
+from popest_jax.multilist.problem import MAX_STATES
 from popest_jax.multilist.specification import Specification
 from popest_jax.multilist.tables import ABOUT_AS_WELL
 from popest_jax.results import format_number
@@ -65,6 +66,9 @@ def _on_the_model(analysis: Analysis) -> Iterator[str]:
         yield "With two lists, independence cannot be tested. If one leads to the other, N is too low."
     elif (freedom := degrees_of_freedom(problem, fit)) is not None and freedom <= 0:
         yield "The model has a parameter for every cell, so its fit cannot be tested."
+    if problem.kernel.is_sparse and analysis.left_out:
+        remedy = " --diagnostics runs it, slowly." if 2 ** len(model.lists) <= MAX_STATES else ""
+        yield f"With so many lists, the goodness-of-fit test was not run.{remedy}"
     if problem.redundant:
         yield f"Left out, as they add nothing to the model: {first_few(problem.redundant, limit=20)}."
     present = {frozenset(problem.terms[index].lists) for index in np.flatnonzero(fit.mask)}

@@ -17,8 +17,9 @@ from popest_jax.errors import InputError
 from popest_jax.multilist.chain import ChainKernel
 from popest_jax.multilist.columns import NO_SET, Columns
 from popest_jax.multilist.data import Overlaps
+from popest_jax.multilist.dependence import column_products, distinct_columns, independent_columns
 from popest_jax.multilist.graph import build_graph
-from popest_jax.multilist.lattice import Lattice, Patterns, contains, lattice, members, prerequisites, reach
+from popest_jax.multilist.lattice import Lattice, Patterns, contains, lattice, members
 from popest_jax.multilist.loglinear import LogLinearKernel, heterogeneity_columns
 from popest_jax.multilist.specification import Specification
 from popest_jax.multilist.terms import Term
@@ -30,9 +31,6 @@ Values = Float[np.ndarray, " cell"]
 
 MAX_TERMS = 1000
 MAX_STATES = 1 << 16
-
-_SMALL_STATES = 2048
-_ZERO = 1e-7
 
 
 class Tally(NamedTuple):
@@ -154,7 +152,7 @@ class Problem:
 
     def independent(self, mask: Mask) -> Mask:
         """The mask without the terms that those before them imply."""
-        return self.required | _independent(self.gram, mask & ~self.required)[0]
+        return self.required | independent_columns(self.gram, mask & ~self.required)[0]
 
 
 def rough_fit(
@@ -183,12 +181,12 @@ def build_problem(model: Specification, scope: Scope | None = None, extent: Exte
     sets[1 : 1 + len(heterogeneity)] = NO_SET
 
     is_given = np.arange(len(terms)) < len(given)
-    gram, visible = _gram(model, kernel, sets, targets)
-    required, gram = _independent(gram, is_given)
+    gram, visible = column_products(model, kernel, sets, targets)
+    required, gram = independent_columns(gram, is_given)
     required[: 1 + len(heterogeneity)] = True
     if closed := [name for name in model.used if not required[terms.index(Term((name,)))]]:
         raise InputError(f"Nobody could ever join {closed[0]!r}. Change --window or --ordered.")
-    keep = np.flatnonzero(required | (~is_given & _distinct(gram)))
+    keep = np.flatnonzero(required | (~is_given & distinct_columns(gram)))
     kept = tuple(terms[index] for index in keep)
     redundant = tuple(term for term in model.terms if not required[terms.index(term)])
     names = ("log_N" if model.is_chain else "log_unseen", *heterogeneity)
@@ -234,48 +232,3 @@ def _kernel(model: Specification, extent: Extent, terms: list[Term]) -> Kernel:
     graph = build_graph(model, extent.grid or lattice(len(model.lists)), extent.steps)
     order = max(2, *(len(term.lists) for term in terms)) if graph.is_sparse or model.classes > 1 else 0
     return ChainKernel(graph, any(term.directed for term in terms), model.classes, order)
-
-
-def _gram(
-    model: Specification, kernel: Kernel, sets: Int[np.ndarray, " p"], targets: Int[np.ndarray, " p"]
-) -> tuple[Float[np.ndarray, "p p"], Patterns]:
-    """Products of the terms' columns, over the chain's steps or the other model's cells; and those cells.
-
-    The small states, and those at which each term first acts, show every dependence among the columns.
-    """
-    n_lists = len(model.lists)
-    closed = sets | np.bitwise_or.reduce(members(sets, n_lists) * prerequisites(model), axis=1)
-    first = closed[sets != NO_SET, None] & ~np.append(0, 1 << np.arange(n_lists))
-    small = np.argsort(np.bitwise_count(np.arange(1 << n_lists)), kind="stable")[:_SMALL_STATES]
-    telling = np.union1d(small, first)
-    if isinstance(kernel, LogLinearKernel):
-        visible = np.flatnonzero(kernel.possible)
-        cells = telling[np.asarray(kernel.possible)[telling]]
-        design = contains(cells, sets).astype(float)
-        if model.heterogeneity == "darroch":  # Its column is the sum of all the pairs'.
-            design[:, 1] = (np.bitwise_count(cells) / n_lists) ** 2
-    else:
-        grid = lattice(n_lists, np.append(telling, kernel.graph.states))
-        reached, taken = reach(model, grid)
-        visible = grid.states[reached]
-        state, joined = np.nonzero(taken & np.isin(grid.states, telling)[:, None])
-        design = contains(grid.states[state] | 1 << joined, sets) & (targets >> joined[:, None] & 1 == 1)
-    design = design.astype(float)
-    return design.T @ design, visible[1:]
-
-
-def _independent(gram: Float[np.ndarray, "p p"], wanted: Mask) -> tuple[Mask, Float[np.ndarray, "p p"]]:
-    """The wanted columns that those before them do not span, and the products of what is left of all."""
-    kept, gram = np.zeros_like(wanted), gram.copy()
-    for index in np.flatnonzero(wanted):
-        if gram[index, index] > _ZERO:
-            kept[index] = True
-            gram -= np.outer(gram[index], gram[index] / gram[index, index])
-    return kept, gram
-
-
-def _distinct(gram: Float[np.ndarray, "p p"]) -> Mask:
-    """The columns that are neither zero nor a multiple of an earlier one."""
-    is_real = np.diagonal(gram) > _ZERO
-    lengths = np.sqrt(np.where(is_real, np.diagonal(gram), np.inf))
-    return is_real & ~np.tril(np.abs(gram) / np.outer(lengths, lengths) > 1 - 1e-9, -1).any(axis=1)

@@ -111,11 +111,13 @@ class Step(NamedTuple):
             if backward is None:
                 return found, None  # pyright: ignore[reportReturnType]
             cross = -exit_slopes.T @ _row_products(backward[:-1], solved[:-1])
-            if (inflows := self.inflows) is not None:
-                moved = jax.lax.map(
-                    lambda link: _row_products(backward[:-1], take(solved, link)), self.parents
-                )
-                cross += jnp.einsum("lca,lcb->ab", flow_slopes, inflows[..., None] * moved)
+            if self.inflows is not None:
+
+                def along(link: Array) -> Slopes:
+                    return _row_products(backward[:-1], take(solved, link))
+
+                moved = jnp.expand_dims(self.inflows, -1) * jax.lax.map(along, self.parents)
+                cross += jnp.einsum("lca,lcb->ab", flow_slopes, moved)
             return found, cross  # pyright: ignore[reportReturnType]
 
         given, width = (mass_slopes, exit_slopes, flow_slopes), exit_slopes.shape[1]

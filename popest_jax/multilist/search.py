@@ -1,20 +1,21 @@
 """Stepwise searches for a model. Each takes all its tables through their steps side by side."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import pdtr, pdtrc
 
 from popest_jax.inference.tasks import Task
-from popest_jax.multilist.fits import FLOOR, Fits, Tables
+from popest_jax.multilist.fits import FLOOR, Fits, PerModel, Tables
 from popest_jax.multilist.fitting import add_scores, fit_models
 from popest_jax.multilist.found import TIE, Found, Step, best_of, starting
 from popest_jax.multilist.lattice import contains
 from popest_jax.multilist.problem import Problem, Tally
 from popest_jax.multilist.scores import poisson_deviance
 
+Moves = Int[np.ndarray, " model"]
 PerTerm = Float[np.ndarray, "table parameter"]
 
 THRESHOLD = 0.02
@@ -37,23 +38,20 @@ def toggled(
     found: Found,
     tally: Tally,
     tables: Tables,
-    terms: Int[np.ndarray, " model"],
+    terms: Moves,
     guesses: PerTerm,
-    **wishes: Any,
+    scored: bool = False,
+    goals: PerModel | None = None,
 ) -> Task[Fits]:
     """Fit the models that differ from their table's chosen one in one term each."""
     is_moved = terms[:, None] == np.arange(len(found.problem.sets))
-    masks, starts = (
-        found.fits.mask[tables] ^ is_moved,
-        np.where(is_moved, guesses[tables], found.fits.params[tables]),
-    )
-    probes = masks if wishes.pop("scored", False) else None
-    return fit_models(found.problem, tally, masks, starts, tables, probes=probes, **wishes)
+    masks = found.fits.mask[tables] ^ is_moved
+    starts = np.where(is_moved, guesses[tables], found.fits.params[tables])
+    probes = masks if scored else None
+    return fit_models(found.problem, tally, masks, starts, tables, probes=probes, goals=goals)
 
 
-def _goals(
-    found: Found, tables: Tables, terms: Int[np.ndarray, " model"]
-) -> Float[np.ndarray, " model"] | None:
+def _goals(found: Found, tables: Tables, terms: Moves) -> PerModel | None:
     """The log-likelihood that each move must reach. A single table's models are shown, so all are fitted."""
     if found.is_single or found.problem.widest or found.problem.model.heterogeneity == "chao":
         return None  # In the last two cases the penalty is not known ahead.
@@ -75,7 +73,10 @@ def _descend(
     scored: bool = False,
     by_criterion: bool = True,
 ) -> Task[Found]:
-    """Make the best move of the first turn that holds a good one, until none does."""
+    """Make the best move of the first turn that holds a good one, until none does.
+
+    A good move improves the criterion or, without `by_criterion`, merely has an estimate.
+    """
     fits = found.fits
     turns, guesses, tails = np.full(fits.mask.shape, np.inf), np.zeros(fits.mask.shape), None
     moved = np.flatnonzero(fits.valid)
@@ -89,7 +90,7 @@ def _descend(
             return found
         turns[tables, terms] = np.inf
         goals = _goals(found, tables, terms) if by_criterion else None
-        tried = yield from toggled(found, tally, tables, terms, guesses, scored=scored, goals=goals)
+        tried = yield from toggled(found, tally, tables, terms, guesses, scored, goals)
         values = found.judge(tried, tables).criterion
         best = best_of(values, tables)
         if by_criterion:
@@ -99,9 +100,8 @@ def _descend(
         moved = tables[best]
         fits.put(moved, tried.take(best))
         for row in best.tolist() if found.is_single else ():
-            found.steps.append(
-                Step(int(terms[row]), tried.take(row), np.nan if tails is None else tails[0, terms[row]])
-            )
+            tail = np.nan if tails is None else tails[0, terms[row]]
+            found.steps.append(Step(int(terms[row]), tried.take(row), tail))
 
 
 def _ranks(*keys: PerTerm) -> Int[np.ndarray, "table parameter"]:
@@ -139,10 +139,8 @@ def _move_to_largest_model(found: Found, tally: Tally) -> Task[None]:
         # The term that fewest people have is the likeliest cause, and the first to go.
         going = best_of(people[tables, terms], tables)[values[best] == np.inf]
         rows, terms = np.nonzero(problem.droppable(masks[going]))
-        tables, masks = (
-            tables[going][rows],
-            masks[going][rows] ^ (terms[:, None] == np.arange(len(problem.sets))),
-        )
+        tables = tables[going][rows]
+        masks = masks[going][rows] ^ (terms[:, None] == np.arange(len(problem.sets)))
     found.restart()
 
 
@@ -170,18 +168,14 @@ def threshold(problem: Problem, tally: Tally, criterion: str) -> Task[Found]:
     def offer(fits: Fits) -> _Offers:
         seen, expected = (fits.filled @ problem.overlap_columns).round(), fits.means @ problem.overlap_columns
         # The median of a Poisson count is within one of its mean, so the other tail is above a third.
-        tails, is_low, is_high = (
-            np.ones_like(seen),
-            ~fits.mask & (seen < expected),
-            ~fits.mask & (seen > expected),
-        )
+        is_low, is_high = ~fits.mask & (seen < expected), ~fits.mask & (seen > expected)
+        tails = np.ones_like(seen)
         tails[is_low] = pdtr(seen[is_low], expected[is_low])
         tails[is_high] = pdtrc(seen[is_high] - 1, expected[is_high])
         # Tails that underflow to zero still have an order.
         ranks = _ranks(-poisson_deviance(seen, expected), np.log(np.maximum(tails, 1e-320)))
-        return _Offers(
-            np.where(tails < THRESHOLD, ranks, np.inf), np.log((seen + 0.01) / (expected + 0.01)), tails
-        )
+        guesses = np.log((seen + 0.01) / (expected + 0.01))
+        return _Offers(np.where(tails < THRESHOLD, ranks, np.inf), guesses, tails)
 
     found = yield from starting(problem, tally, criterion)
     return (yield from _descend(found, tally, offer, by_criterion=False))

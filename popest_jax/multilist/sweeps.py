@@ -36,7 +36,7 @@ class Route(eqx.Module):
         """From the smallest sets to the largest, and back."""
         # A CPU wastes least on short runs; an accelerator is slowed by the number of them.
         on_cpu = 4 if cells <= 48 else 8 if cells <= 256 else 32
-        rows = on_cpu if platform() == "cpu" else -(-cells // 2)
+        rows = on_cpu if platform() == "cpu" else min(cells, max(32, cells // 4))
         down = [start for level in levels for start in range(level.start, level.stop, rows)]
         up = [stop - rows for level in levels[::-1] for stop in range(level.stop, level.start, -rows)]
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 from popest_jax.errors import InputError, unknown
 from popest_jax.options import repeated
 from popest_jax.tables import name_key
 
+_MOST_CROSSED = 10
 _LONGEST_TEXT = 2000
 
 
@@ -77,18 +78,30 @@ def _split(
     return found[0]
 
 
-def parse_term(value: Any, lists: Sequence[str]) -> Term:
-    """`A:B`, `A:B:C` or `A->B`; a sequence of names is a symmetric term."""
-    names, separator = _split(value, (":", "->"), lists, "--term", "A:B, A:B:C or 'A->B', one per --term")
-    if separator == ":":
-        return Term(tuple(sorted(names, key=lists.index)))
+def _term(value: Any, separators: Sequence[str], lists: Sequence[str]) -> tuple[Term, str]:
+    names, separator = _split(value, separators, lists, "--term", "A:B, A:B:C or 'A->B', one per --term")
+    if separator != "->":
+        return Term(tuple(sorted(names, key=lists.index))), separator
     if len(names) > 2:
         raise InputError(f"--term {value}: a directed term joins two lists. Give each arrow its own --term.")
-    return Term(names, directed=True)
+    return Term(names, directed=True), separator
+
+
+def parse_term(value: Any, lists: Sequence[str]) -> Term:
+    """`A:B`, `A:B:C` or `A->B`; a sequence of names is a symmetric term."""
+    return _term(value, (":", "->"), lists)[0]
 
 
 def parse_terms(values: Any, lists: Sequence[str]) -> tuple[Term, ...]:
-    return tuple(dict.fromkeys(parse_term(value, lists) for value in repeated(values)))
+    """As in R, `A*B*C` is `A:B:C` with all the terms below it."""
+    terms = []
+    for value in repeated(values):
+        term, separator = _term(value, (":", "->", "*"), lists)
+        if separator == "*" and len(term.lists) > _MOST_CROSSED:
+            raise InputError(f"--term {value} crosses over {_MOST_CROSSED} lists, which is too many terms.")
+        orders = range(2, len(term.lists)) if separator == "*" else ()
+        terms += [*(Term(names) for order in orders for names in combinations(term.lists, order)), term]
+    return tuple(dict.fromkeys(terms))
 
 
 def parse_orders(values: Any, lists: Sequence[str]) -> tuple[tuple[str, str], ...]:

@@ -7,7 +7,7 @@ from popest_jax import multilist
 
 
 def rows(path):
-    return list(pd.read_csv(path).fillna({"term": "", "absorbing": "", "heterogeneity": ""}).itertuples())
+    return list(pd.read_csv(path).fillna({"terms": "", "absorbing": "", "heterogeneity": ""}).itertuples())
 
 
 def test_the_command_reproduces_the_dense_chain(public, popest):

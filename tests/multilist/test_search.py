@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from popest_jax import multilist
+from popest_jax.multilist import cost, plan, search, sweeps
 
 QUICK = {"interval": "none", "diagnostics": False}
 
@@ -108,13 +109,34 @@ def test_windows_and_uniform_entry_recover_the_truth():
     np.testing.assert_allclose(rates, [0.6, 0.5, 0.4, 0.5], rtol=0.02)
 
 
-def test_many_sparse_lists_on_a_sparse_graph_match_the_whole_one():
+def test_many_sparse_lists_on_a_sparse_graph_match_the_whole_one(monkeypatch):
     data = multilist.simulate(3000, rate=[0.03] * 7, term={"A:B": 1.5, "F:G": 1.5}).data
     found = multilist.fit(data, criterion="bic", interval="profile")
     stepwise = multilist.fit(data, select="both", criterion="bic", **QUICK)
     assert {"A:B", "F:G"} <= set(found.model["terms"]) == set(stepwise.model["terms"])
     assert len(found.tables["residuals"]) == 127
     assert found.tables["residuals"]["expected"].sum() == pytest.approx(data["count"].sum())
-    plain = multilist.fit(data, select="none")
-    loglinear = multilist.fit(data, model="loglinear", select="none", diagnostics=False)
-    assert plain.estimates["N"].to_dict() == pytest.approx(loglinear.estimates["N"].to_dict(), rel=1e-4)
+    monkeypatch.setattr(plan, "_ALWAYS_WHOLE", 7)
+    whole = multilist.fit(data, criterion="bic", interval="profile", diagnostics=False)
+    assert whole.estimates["N"].to_dict() == pytest.approx(found.estimates["N"].to_dict(), rel=1e-4)
+
+
+def test_giving_up_on_hopeless_moves_changes_no_replicate(monkeypatch):
+    data = multilist.simulate(300, term={"A:B": 0.5}).data
+    quick = multilist.fit(data, replicates=200, diagnostics=False).fitted
+    monkeypatch.setattr(search, "_goals", lambda *_: None)
+    np.testing.assert_array_equal(multilist.fit(data, replicates=200, diagnostics=False).fitted, quick)
+
+
+def test_the_shapes_for_an_accelerator_give_the_same_replicates(three, monkeypatch):
+    usual = multilist.fit(three, replicates=30, diagnostics=False).fitted
+    monkeypatch.setattr(sweeps, "platform", lambda: "gpu")
+    monkeypatch.setattr(cost, "batch_shape", lambda *_: (4, 64))
+    np.testing.assert_allclose(
+        multilist.fit(three, replicates=30, diagnostics=False).fitted, usual, rtol=1e-6
+    )
+
+
+def test_a_class_that_is_all_but_certain_to_be_listed_converges_in_every_replicate(public):
+    found = multilist.fit(public("hare"), classes=2, replicates=30, diagnostics=False)
+    assert found.details["bootstrap"]["infinite"] == 0

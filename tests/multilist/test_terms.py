@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from popest_jax import InputError, PopestError
 from popest_jax.multilist.specification import specify
-from popest_jax.multilist.terms import Term, Window, parse_orders, parse_term, parse_windows
+from popest_jax.multilist.terms import Term, Window, parse_orders, parse_term, parse_terms, parse_windows
 
 LISTS = ("A", "B", "needle exchange", "x:y", "p,q", "=1+1")
-PIECES = st.sampled_from([*LISTS, ":", "->", ",", "=", " ", "0", "0.5", "1", "nan", "-", "1e999"])
+PIECES = st.sampled_from([*LISTS, ":", "->", "*", ",", "=", " ", "0", "0.5", "1", "nan", "-", "1e999"])
 TEXTS = st.lists(PIECES, max_size=7).map("".join) | st.text(max_size=12)
 VALUES = st.recursive(
     TEXTS | st.none() | st.floats() | st.integers(),
@@ -52,10 +52,15 @@ def test_a_printed_term_reads_back(names, directed):
     assert parse_term(str(term), LISTS) == term
 
 
-@pytest.mark.parametrize("option", ["terms", "ordered", "window", "absorbing"])
+@pytest.mark.parametrize("option", ["term", "ordered", "window", "absorbing"])
 @given(value=VALUES)
 def test_any_option_gives_a_model_or_a_known_error(option, value):
     with suppress(PopestError):
         model = specify("ctmc", LISTS, **{option: value})
         named = [name for term in model.terms for name in term.lists] + [part.name for part in model.windows]
         assert set(named) | set(model.absorbing) | set(sum(model.ordered, ())) <= set(LISTS)
+
+
+def test_a_star_brings_in_the_terms_below_it_as_in_r():
+    terms = parse_terms(["C * A * B", "B*D", "A:B"], list("ABCD"))
+    assert list(map(str, terms)) == ["A:B", "A:C", "B:C", "A:B:C", "B:D"]
