@@ -283,4 +283,4 @@ def _is_missing(spellings: pd.Index) -> Bool[np.ndarray, " spelling"]:
 
 
 def _indicator_words(spellings: pd.Index) -> pd.Index:
-    return narrowed(spellings).str.lower().str.replace(r"^([01])[.,]0+$", r"\1", regex=True)
+    return narrowed(spellings).str.lower().str.replace(r"^([01])(?:[.,]0*)?(?:e[-+]?0+)?$", r"\1", regex=True)

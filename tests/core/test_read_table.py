@@ -62,6 +62,7 @@ SAVED_AS = {
     "row labels": FRAME.to_csv(),
     "german": "Region;Date;Share;Seen;Cases\nMünchen;13.03.2020;0,5;x;1.200\nNA;01.04.2020;1,25;;34\n",
     "american": 'region,date,share,seen,cases\nMünchen,3/13/20,.5,TRUE,"1,200"\nNA,4/1/20,1.25,FALSE,34\n',
+    "exponents": FRAME.astype({"seen": float, "cases": float}).to_csv(index=False, float_format="%.18e"),
     "code fence": f"```csv\n{CLEAN}```\n",
     "full width": CLEAN.translate({digit: digit + 0xFEE0 for digit in b"0123456789."}),
     "east asian dates": CLEAN.replace("2020-03-13", "2020年3月13日").replace("2020-04-01", "2020년 4월 1일"),
