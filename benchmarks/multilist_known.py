@@ -16,8 +16,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "log-linear, AIC": {"model": "loglinear", "interval": "none"},
     "chain, AIC": {"interval": "none"},
 }
-# The taxicabs' public copies differ in their histories, and a chain's search over 17 lists is slow.
-LEFT_OUT = {("taxicabs", "log-linear, AIC"), ("taxicabs", "chain, AIC"), ("cottontail", "chain, AIC")}
+# The taxicabs' public copies differ in their histories.
+LEFT_OUT = {("taxicabs", "log-linear, AIC"), ("taxicabs", "chain, AIC")}
 
 
 def main() -> None:

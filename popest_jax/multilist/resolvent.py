@@ -113,8 +113,8 @@ class Step(NamedTuple):
             cross = -exit_slopes.T @ _row_products(backward[:-1], solved[:-1])
             if self.inflows is not None:
 
-                def along(link: Array) -> Slopes:
-                    return _row_products(backward[:-1], take(solved, link))
+                def along(link: Array, pulled: Rows = backward[:-1]) -> Slopes:
+                    return _row_products(pulled, take(solved, link))
 
                 moved = jnp.expand_dims(self.inflows, -1) * jax.lax.map(along, self.parents)
                 cross += jnp.einsum("lca,lcb->ab", flow_slopes, moved)

@@ -69,6 +69,8 @@ def _split(
     else:
         found = [(way, mark) for mark in separators for way in _readings(value, mark, lists)]
         marks = [mark for mark in separators if mark in value]
+        if not found and any(sign in value and sign not in "".join(lists) for sign in "~+"):
+            raise InputError(f"{where} is a formula. Write it as {example}.")
         for piece in value.split(marks[0]) if len(marks) == 1 and not found else ():
             find_list(piece, lists, where)
     if len(found) > 1:

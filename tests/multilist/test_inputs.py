@@ -108,6 +108,15 @@ def test_counts_in_the_billions(three):
     assert found.upper - found.estimate == pytest.approx(found.estimate - found.lower, rel=0.01)
 
 
+def test_a_list_written_with_exponents_is_never_summed_over(three):
+    data = three.assign(A=three["A"].map("{:.0E}".format))
+    try:
+        found = multilist.fit(data, **QUICK).model["lists"]
+    except InputError as error:
+        found = str(error)
+    assert found == ["A", "B", "C"] or "column 'A'" in found
+
+
 def test_awkward_names_work_in_terms_and_stay_text(three, tmp_path):
     data = three.rename(columns={"A": "<b>x", "B": "=1+1", "C": "needle: exchange"})
     found = multilist.fit(data, term="=1+1:needle: exchange", diagnostics=False)
@@ -147,6 +156,7 @@ def test_bad_tables_are_refused(three, change, message):
         ({"ordered": "A,B", "absorbing": "A"}, "Nobody could join"),
         ({"absorbing": "A", "window": ["A=0,0.5", "B=0.5,1"]}, r"'A \+ B'.*windows"),
         ({"absorbing": ["auto", "A"]}, "alone"),
+        ({"term": "~A*B+C"}, "is a formula"),
         ({"term": "A:Bb"}, "Did you mean 'B'"),
         ({"window": "A=0.5,2"}, "0 to 1"),
         ({"window": "A=0,0.5", "exposure": "exponential"}, "period with an end"),
