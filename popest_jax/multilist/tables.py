@@ -9,7 +9,7 @@ from popest_jax.multilist.analysis import Analysis
 from popest_jax.multilist.diagnostics import cell_deviances
 from popest_jax.multilist.fits import FLOOR
 from popest_jax.multilist.found import Found, Models
-from popest_jax.multilist.lattice import pattern_names
+from popest_jax.multilist.lattice import REST, pattern_names
 from popest_jax.results import Estimate
 
 # Models within this many units of the chosen one's criterion fit about as well.
@@ -58,6 +58,8 @@ def residuals(analysis: Analysis) -> pd.DataFrame:
         "expected": fit.means[cells],
         "residual": (np.sign(fit.filled - fit.means) * np.sqrt(cell_deviances(fit)))[cells],
     }
+    # The other patterns were put together because they are empty, so their total tests nothing.
+    columns["residual"][problem.patterns[cells] == REST] = np.nan
     if analysis.tally.span.any():
         columns["suppressed"] = analysis.tally.span[0, cells] > 0
     return pd.DataFrame(columns)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from popest_jax import multilist
-from popest_jax.multilist import cost, plan, search, sweeps
+from popest_jax.multilist import analysis, cost, plan, search, sweeps
 
 QUICK = {"interval": "none", "diagnostics": False}
 
@@ -116,6 +116,11 @@ def test_many_sparse_lists_on_a_sparse_graph_match_the_whole_one(monkeypatch):
     assert {"A:B", "F:G"} <= set(found.model["terms"]) == set(stepwise.model["terms"])
     assert len(found.tables["residuals"]) == 127
     assert found.tables["residuals"]["expected"].sum() == pytest.approx(data["count"].sum())
+    monkeypatch.setattr(analysis, "_ALWAYS_SHOWN", 0)
+    short = multilist.fit(data, criterion="bic", interval="none")
+    assert short.tables["residuals"]["expected"].sum() == pytest.approx(data["count"].sum())
+    assert short.tables["residuals"]["residual"].isna().tolist()[-2:] == [False, True]
+    assert any("goodness-of-fit test was not run" in note for note in short.notes)
     monkeypatch.setattr(plan, "_ALWAYS_WHOLE", 7)
     whole = multilist.fit(data, criterion="bic", interval="profile", diagnostics=False)
     assert whole.estimates["N"].to_dict() == pytest.approx(found.estimates["N"].to_dict(), rel=1e-4)
