@@ -14,13 +14,14 @@ from popest_jax.multilist.run import run_plans
 from popest_jax.multilist.specification import Specification, specify
 from popest_jax.options import LEVEL, SEED, check_choice, repeated
 from popest_jax.results import Result, provenance
-from popest_jax.runtime import in_float64
+from popest_jax.runtime import in_float64, preferring_cpu
 from popest_jax.tables import Data, read_table
 
 Names = str | Sequence[str] | None
 
 
 @in_float64
+@preferring_cpu()
 def fit(
     data: Data,
     *,

@@ -16,7 +16,7 @@ from popest_jax.multilist.plan import Plan
 from popest_jax.multilist.result import grouped_result, single_result
 from popest_jax.progress import announce, progress
 from popest_jax.results import Result
-from popest_jax.runtime import core_count, preferring_cpu, thread_map
+from popest_jax.runtime import core_count, thread_map
 
 Outcome = tuple[list[Analysis], list[str]] | PopestError
 
@@ -99,8 +99,7 @@ def run_plans(
         if options.method == "nuts":
             from popest_jax.multilist.posterior import sample
 
-            with preferring_cpu():
-                posterior = sample(analysis, seed, parallel=not is_grouped)
+            posterior = sample(analysis, seed, parallel=not is_grouped)
         if is_grouped:
             return single_result(analysis, compared, posterior, notes)
         return single_result(analysis, compared, posterior, [*shared_notes, *notes], provenance)

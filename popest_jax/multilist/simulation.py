@@ -17,7 +17,7 @@ from popest_jax.multilist.specification import specify
 from popest_jax.multilist.terms import assignments, parse_term
 from popest_jax.options import SEED, check_count, check_seed, repeated
 from popest_jax.results import Simulation
-from popest_jax.runtime import in_float64
+from popest_jax.runtime import in_float64, preferring_cpu
 
 RATES = {"A": 0.6, "B": 0.5, "C": 0.4, "D": 0.5}
 
@@ -26,6 +26,7 @@ _expected_counts = eqx.filter_jit(Model.expected_counts)
 
 
 @in_float64
+@preferring_cpu()
 def simulate(
     population: int = 1000,
     *,
