@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from popest_jax.errors import InputError, first_few
 from popest_jax.tables import Table, name_key
@@ -126,6 +125,5 @@ def _is_flawed_list(table: Table, name: str) -> bool:
     text = table.text(name)
     words = text.categories.str.lower()
     is_plain = np.asarray(words.isin(("0", "1", "yes", "no", "true", "false", "x")))
-    is_plain = is_plain | np.isin(pd.to_numeric(pd.Series(words), errors="coerce"), (0, 1))
     filled = text.codes[np.asarray(words != "")[text.codes]]
     return is_plain[filled].mean() > 0.6

@@ -110,11 +110,7 @@ def test_counts_in_the_billions(three):
 
 def test_a_list_written_with_exponents_is_never_summed_over(three):
     data = three.assign(A=three["A"].map("{:.0E}".format))
-    try:
-        found = multilist.fit(data, **QUICK).model["lists"]
-    except InputError as error:
-        found = str(error)
-    assert found == ["A", "B", "C"] or "column 'A'" in found
+    assert multilist.fit(data, **QUICK).model["lists"] == ["A", "B", "C"]
 
 
 def test_awkward_names_work_in_terms_and_stay_text(three, tmp_path):
