@@ -65,6 +65,8 @@ DESIGNS = {
 }
 FURTHER_DESIGNS = {
     "nothing_known": (_design(10_000, 20, 0.4, 0.2, 60), {}),
+    "nothing_known_slow": (_design(30_000, 40, 0.3, 0.2, 100), {}),
+    "nothing_known_fast": (_design(3_000, 10, 0.8, 0.2, 30), {}),
     "population_only": (_design(10_000, 20, 0.4, 0.2, 60), {"population": 10_000}),
     "noisy_population": (_NOISY, {"population": 10_000}),
     "noisy_complete": (_NOISY | {"reporting": 1}, {"fix": {"gamma": 0.2}}),

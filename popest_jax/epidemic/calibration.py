@@ -15,6 +15,10 @@ from popest_jax.epidemic.target import Target, inspect, logs_in
 from popest_jax.inference import sandwich
 from popest_jax.inference.laplace import Laplace, Square, neighbours, slopes
 
+Point = Float[np.ndarray, " coordinate"]
+
+_ROUNDS = 2
+_LONGEST_STEP = 0.5  # In the logarithm of the rates. A flat posterior is not normal any further out.
 _MOST_LIFT = 4.0
 _TWINS_OVERLAP = 0.99  # Bhattacharyya's coefficient of the two curves.
 
@@ -29,7 +33,9 @@ class Local(NamedTuple):
 
 def calibrated(target: Target, peaks: Sequence[Laplace]) -> tuple[Target, list[Laplace]]:
     """The target with its adjustment, and its peaks as they then are, roughly."""
-    local = [calibrate(target, peak.mode) for peak in peaks[:2]]
+    data = target.data
+    by_skew = "gamma" in target.coordinates.names and data.population is None and data.removals is None
+    local = [_at_lower_limit(target, peak) if by_skew else calibrate(target, peak.mode) for peak in peaks[:2]]
     widened = [
         peak._replace(covariance=one.stretch @ peak.covariance @ one.stretch.T)
         for peak, one in zip(peaks, local, strict=False)
@@ -46,28 +52,47 @@ def calibrated(target: Target, peaks: Sequence[Laplace]) -> tuple[Target, list[L
     return dataclasses.replace(target, adjustment=adjustment), [*widened, *peaks[2:]]
 
 
-def calibrate(target: Target, mode: Float[np.ndarray, " coordinate"]) -> Local:
+def _at_lower_limit(target: Target, peak: Laplace) -> Local:
+    """Calibration by the noise at R0's lower limit, for when only the curve's skew informs R0.
+
+    A lucky start looks like a larger R0 with more initial cases, and so like an epidemic with less noise. A
+    limit must be judged by the noise at that limit, which is found by going there and measuring again.
+    """
+    names, local = target.coordinates.names, calibrate(target, peak.mode)
+    place, is_curve = names.index("gamma"), np.arange(len(peak.mode)) < len(target.coordinates.curve_names)
+    ridge = is_curve * peak.covariance[place] / peak.covariance[place, place]
+    for _ in range(_ROUNDS):
+        deviation = np.sqrt(local.stretch[place] @ peak.covariance @ local.stretch[place])
+        local = calibrate(target, peak.mode, peak.mode + min(2 * deviation, _LONGEST_STEP) * ridge)
+    return local
+
+
+def calibrate(target: Target, mode: Point, measured_at: Point | None = None) -> Local:
     coordinates, size = target.coordinates, len(target.coordinates.curve_names)
     found = inspect(target, neighbours(mode, size))
-    logs = logs_in(found)
+    there = found if measured_at is None else inspect(target, neighbours(measured_at, size))
+    adjustment = sandwich.adjustment(mode[:size], slopes(found["log_likelihood"]), *_moments(target, there))
+    stretch, jacobian = np.eye(len(mode)), np.eye(size)
+    stretch[:size, :size] = np.linalg.inv(adjustment.contraction)
+    if target.adjustment is not None:
+        folded = coordinates.fold(logs_in(found), np).T
+        jacobian = slopes(folded)
+        adjustment = adjustment.carried(folded[0], jacobian)
+    return Local(stretch, adjustment, jacobian)
+
+
+def _moments(target: Target, found: dict[str, np.ndarray]) -> tuple[Square, Square, Square]:
+    """The information, the score's variance and the prior's precision, from a point and its neighbours."""
+    coordinates, logs = target.coordinates, logs_in(found)
     information, variance = score_moments(target, found, slopes(found["expected"]))
     if target.data.removals is not None and "gamma" in coordinates.names:
         own, shared = _removal_terms(target, logs, information)
         information, variance = information + own, variance + own + shared
-    precision = 1e-6 * np.eye(size)
+    precision = 1e-6 * np.eye(len(information))
     for name, prior in coordinates.priors.items():
         direction = slopes(logs[target.scale_name if name == "total" else name]) / prior.spread
         precision += target.prior_weight * np.outer(direction, direction)
-    adjustment = sandwich.adjustment(
-        mode[:size], slopes(found["log_likelihood"]), information, variance, precision
-    )
-    stretch, jacobian = np.eye(len(mode)), np.eye(size)
-    stretch[:size, :size] = np.linalg.inv(adjustment.contraction)
-    if target.adjustment is not None:
-        folded = coordinates.fold(logs, np).T
-        jacobian = slopes(folded)
-        adjustment = adjustment.carried(folded[0], jacobian)
-    return Local(stretch, adjustment, jacobian)
+    return information, variance, precision
 
 
 def _lift(target: Target, mode: np.ndarray, rival: np.ndarray) -> float:
