@@ -13,7 +13,7 @@ from matplotlib import pyplot
 from scipy import optimize
 
 from popest_jax import ConvergenceError, epidemic
-from popest_jax.epidemic import score
+from popest_jax.epidemic import calibration, estimation, score
 
 KNOWN_PERIOD = {"fix": {"gamma": 0.2}}
 
@@ -56,6 +56,23 @@ def test_recovers_the_truth_and_the_future(fitted, outbreak):
         reproduction.iloc[0] == pytest.approx(fitted.estimates["R0"].estimate, rel=0.02)
         and reproduction.iloc[-1] < 1
     )
+
+
+def test_with_nothing_known_the_noise_is_taken_at_the_lower_limit(monkeypatch):
+    calibrations = []
+
+    def stop_before_sampling(target, peaks):
+        for rounds in (0, 2):
+            monkeypatch.setattr(calibration, "_ROUNDS", rounds)
+            calibrations.append(calibration.calibrated(target, peaks)[1][0].covariance)
+        raise InterruptedError
+
+    monkeypatch.setattr(estimation, "calibrated", stop_before_sampling)
+    monkeypatch.setattr(estimation.nuts, "compiler", lambda *_, **__: int)
+    with pytest.raises(InterruptedError):
+        epidemic.fit(epidemic.simulate().data)
+    at_mode, at_limit = map(np.linalg.det, calibrations)
+    assert at_limit > 1.5 * at_mode
 
 
 def test_every_form_of_the_result(fitted, tmp_path):
