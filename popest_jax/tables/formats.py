@@ -80,6 +80,8 @@ def read_text(path: Path) -> tuple[pd.DataFrame, list[str], str]:
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
+            # Reading in pieces saves memory, but joining their categories can double the time.
+            low_memory=stream.getbuffer().nbytes > 2**26,
         ).iloc[:-1]
     except (csv.Error, pd.errors.ParserError) as error:
         raise InputError(

@@ -65,6 +65,9 @@ class Table:
     decimal: str | None = None
     usual_decimal: str | None = None
     date_order: str | None = None
+    _parsed: dict[tuple[str, str], np.ndarray] = dataclasses.field(
+        default_factory=dict, init=False, repr=False
+    )
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -165,9 +168,9 @@ class Table:
             return "indicator" if ((values == 0) | (values == 1) | values.isna()).all() else "number"
         spellings = self.spelt(name).spellings
         spellings = spellings[~_is_missing(spellings)]
-        if _indicator_words(spellings).isin(_YES + _NO).all():
+        if all(_indicator_words(some).isin(_YES + _NO).all() for some in (spellings[:100], spellings)):
             return "indicator"
-        if any(np.isfinite(parse_numbers(spellings, mark)).all() for mark in ".,"):
+        if any(self._is_number(name, mark) for mark in ".,"):
             return "number"
         is_date = any(not np.isnat(parse_dates(spellings[:100], order)).any() for order in DATE_ORDERS)
         return "date" if is_date else "text"
@@ -225,6 +228,15 @@ class Table:
     def _values(self, name: str) -> pd.Series:
         return self.frame[self.column(name)]
 
+    def _parse(self, name: str, mark: str) -> Float[np.ndarray, " spelling"]:
+        """Remembered, since a column of measurements has about as many spellings as rows."""
+        if (key := (self.column(name), mark)) not in self._parsed:
+            self._parsed[key] = parse_numbers(self.spelt(name).spellings, mark)
+        return self._parsed[key]
+
+    def _is_number(self, name: str, mark: str) -> bool:
+        return bool(_is_missing(self.spelt(name).spellings[np.isnan(self._parse(name, mark))]).all())
+
     def _numbers(self, name: str, whole: bool) -> Float[np.ndarray, " row"]:
         values = self._values(name)
         if values.dtype.kind in "biuf":
@@ -233,12 +245,14 @@ class Table:
                 raise self.fault(name, np.isinf(numbers), "is infinite", "Correct the value.")
             return numbers
         text = self.spelt(name)
-        parsed = {mark: parse_numbers(text.spellings, mark) for mark in self.decimal or ".,"}
+        if (mark := self.decimal or self.usual_decimal) and self._is_number(name, mark):
+            return self._parse(name, mark)[text.codes]
+        parsed = {mark: self._parse(name, mark) for mark in self.decimal or ".,"}
         readings = self._readings(name, text, parsed, "number")
         if len(readings) == 1:
             return next(iter(readings.values()))[text.codes]
         differs = np.abs(readings["."] - readings[","]) > 0
-        mark = self.usual_decimal or self._decimal_in_other_columns(name)
+        mark = self._decimal_in_other_columns(name)
         if mark is None and whole and not (differs | _is_missing(text.spellings)).all():
             # Beside counts such as 54, the mark in 1.234 can only be there to separate thousands.
             fits = [key for key, reading in readings.items() if not (reading % 1 > 0).any()]
@@ -251,9 +265,7 @@ class Table:
     def _decimal_in_other_columns(self, name: str) -> str | None:
         marks = set()
         for column in set(self.columns) - {self.column(name)}:
-            spellings = self.spelt(column).spellings
-            spellings = spellings[~_is_missing(spellings)]
-            fits = [mark for mark in ".," if np.isfinite(parse_numbers(spellings, mark)).all()]
+            fits = [mark for mark in ".," if self._is_number(column, mark)]
             marks.update(fits if len(fits) == 1 else [])
         return marks.pop() if len(marks) == 1 else None
 
