@@ -185,4 +185,4 @@ def _completed(records: dict[str, np.ndarray], stopped: np.ndarray) -> dict[str,
         "pattern": pattern,
         "pattern_owner": owner + 1,
     }
-    return {name: np.append(0, values) for name, values in found.items()}
+    return {name: np.pad(values, (1, 0)) for name, values in found.items()}
