@@ -1,12 +1,11 @@
 """Run the product beside its peers: `python -m benchmarks [NAME ...]`, such as `multilist` or `gradient`."""
 
-import importlib
 import sys
 
 import jax
 import pandas as pd
 
-from benchmarks.harness import FAMILIES, Comparison, Skipped, Timing, describe_machine
+from benchmarks.harness import Comparison, Skipped, Timing, chosen, describe_machine
 from popest_jax.results.text import render_table
 
 
@@ -36,17 +35,13 @@ def main(wanted: list[str]) -> None:
     jax.config.update("jax_enable_x64", True)
     print(describe_machine())
     rows = []
-    for family in FAMILIES:
-        for job in importlib.import_module(f"benchmarks.{family}_speed").JOBS:
-            name = f"{family}.{job.__name__}"
-            if wanted and not any(word in name for word in wanted):
-                continue
-            try:
-                for found in job():
-                    rows.append(_row(found))
-                    print(f"{found.job}, beside {found.peer}: {rows[-1]['ratio']:.3g}x", flush=True)
-            except Skipped as reason:
-                print(f"{name}: skipped, because {reason}", flush=True)
+    for _, name, job in chosen("speed", "JOBS", wanted):
+        try:
+            for found in job():
+                rows.append(_row(found))
+                print(f"{found.job}, beside {found.peer}: {rows[-1]['ratio']:.3g}x", flush=True)
+        except Skipped as reason:
+            print(f"{name}: skipped, because {reason}", flush=True)
     print(render_table(pd.DataFrame(rows)))
 
 

@@ -5,15 +5,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.harness import data_file
+from benchmarks.harness import data_file, fit_arguments
 from popest_jax import epidemic
 
 _KNOWN_PERIOD = ("--fix", "gamma=0.2")
-
-
-def _fit(folder: Path, data: pd.DataFrame, *options: object) -> list[object]:
-    data.to_csv(folder / "cases.csv", index=False)
-    return ["fit", folder / "cases.csv", *options]
 
 
 def _outbreak(population: int, **options: object) -> pd.DataFrame:
@@ -31,16 +26,16 @@ def _regions(count: int) -> pd.DataFrame:
 
 
 def thousand_people(folder: Path) -> list[object]:
-    return _fit(folder, _outbreak(1000))
+    return fit_arguments(folder, _outbreak(1000))
 
 
 def hundred_million_people(folder: Path) -> list[object]:
-    return _fit(folder, _outbreak(10**8))
+    return fit_arguments(folder, _outbreak(10**8))
 
 
 def forecast_and_report(folder: Path) -> list[object]:
     data = epidemic.simulate(intervals=40, reporting=0.5, cv=0.1).data
-    return _fit(folder, data, "--population", 10_000, "--forecast", 14, "--out", folder / "out")
+    return fit_arguments(folder, data, "--population", 10_000, "--forecast", 14, "--out", folder / "out")
 
 
 def fifty_three_cities(folder: Path) -> list[object]:
@@ -48,19 +43,19 @@ def fifty_three_cities(folder: Path) -> list[object]:
 
 
 def thousand_intervals(folder: Path) -> list[object]:
-    return _fit(folder, _outbreak(10**6, intervals=1000, step=0.06), *_KNOWN_PERIOD)
+    return fit_arguments(folder, _outbreak(10**6, intervals=1000, step=0.06), *_KNOWN_PERIOD)
 
 
 def million_cases(folder: Path) -> list[object]:
-    return _fit(folder, _outbreak(1_250_000, times="exact"))
+    return fit_arguments(folder, _outbreak(1_250_000, times="exact"))
 
 
 def twelve_pooled(folder: Path) -> list[object]:
-    return _fit(folder, _regions(12), "--by", "region", "--pool", *_KNOWN_PERIOD)
+    return fit_arguments(folder, _regions(12), "--by", "region", "--pool", *_KNOWN_PERIOD)
 
 
 def five_hundred_groups_by_mle(folder: Path) -> list[object]:
-    return _fit(folder, _regions(500), "--by", "region", "--method", "mle", *_KNOWN_PERIOD)
+    return fit_arguments(folder, _regions(500), "--by", "region", "--method", "mle", *_KNOWN_PERIOD)
 
 
 CASES = (

@@ -1,6 +1,7 @@
 """What every speed comparison shares: timing, memory and the row that it reports."""
 
 import dataclasses
+import importlib
 import os
 import platform
 import shutil
@@ -9,12 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import pandas as pd
 import psutil
 
 from popest_jax.runtime import core_count
@@ -63,6 +65,21 @@ def describe_machine() -> str:
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, device {jax.devices()[0].device_kind}, "
         f"Python {platform.python_version()}, JAX {jax.__version__}"
     )
+
+
+def chosen(kind: str, listing: str, wanted: Sequence[str]) -> Iterator[tuple[str, str, Callable[..., Any]]]:
+    """The family, name and function of each wanted entry that a `FAMILY_kind` module has in `listing`."""
+    for family in FAMILIES:
+        for function in getattr(importlib.import_module(f"benchmarks.{family}_{kind}"), listing):
+            name = f"{family}.{function.__name__}"
+            if not wanted or any(word in name for word in wanted):
+                yield family, name, function
+
+
+def fit_arguments(folder: Path, data: pd.DataFrame, *options: object) -> list[object]:
+    """Write the data as CSV, and give the arguments that fit them."""
+    data.to_csv(folder / "data.csv", index=False)
+    return ["fit", folder / "data.csv", *options]
 
 
 def time_call(call: Callable[[], Any], seconds: float = 1.0) -> tuple[Timing, Any]:

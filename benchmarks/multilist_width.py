@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.harness import data_file
+from benchmarks.harness import data_file, fit_arguments
 from popest_jax import multilist
 
 
@@ -17,34 +17,29 @@ def _people(n_lists: int, population: int, share: float, seed: int = 0) -> pd.Da
     return pd.DataFrame(on[on.any(axis=1)].astype(np.int8)).add_prefix("L")
 
 
-def _fit(folder: Path, data: pd.DataFrame, *options: object) -> list[object]:
-    data.to_csv(folder / "data.csv", index=False)
-    return ["fit", folder / "data.csv", *options]
-
-
 def six_lists_with_report(folder: Path) -> list[object]:
     return ["fit", data_file("multilist/uk6.csv"), "--out", folder / "out"]
 
 
 def million_people(folder: Path) -> list[object]:
-    return _fit(folder, _people(5, 1_300_000, 0.25))
+    return fit_arguments(folder, _people(5, 1_300_000, 0.25))
 
 
 def profiles_of_500_groups(folder: Path) -> list[object]:
     sizes = np.geomspace(150, 20_000, 500).astype(int)
     parts = (_people(4, size, 0.3, seed).value_counts().reset_index() for seed, size in enumerate(sizes))
     data = pd.concat(part.assign(region=f"r{number}") for number, part in enumerate(parts))
-    return _fit(folder, data, "--by", "region", "--select", "none")
+    return fit_arguments(folder, data, "--by", "region", "--select", "none")
 
 
 def absorbing_auto_and_ordered(folder: Path) -> list[object]:
     data = multilist.simulate(2000, absorbing="D", ordered="A,B").data
-    return _fit(folder, data, "--absorbing", "auto", "--ordered", "A,B")
+    return fit_arguments(folder, data, "--absorbing", "auto", "--ordered", "A,B")
 
 
 def bootstrap_of_classes(folder: Path) -> list[object]:
     data = multilist.simulate(1000, class_factor=[0.5, 2]).data
-    return _fit(folder, data, "--classes", 2, "--replicates", 1000)
+    return fit_arguments(folder, data, "--classes", 2, "--replicates", 1000)
 
 
 def nuts(folder: Path) -> list[object]:
@@ -52,7 +47,7 @@ def nuts(folder: Path) -> list[object]:
 
 
 def search_of_12_lists(folder: Path) -> list[object]:
-    return _fit(folder, _people(12, 5000, 0.1), "--interval", "profile")
+    return fit_arguments(folder, _people(12, 5000, 0.1), "--interval", "profile")
 
 
 def search_of_17_lists(folder: Path) -> list[object]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import data_file
+from benchmarks.harness import data_file, fit_arguments
 from popest_jax import register
 
 
@@ -16,9 +16,8 @@ def _files(folder: Path, people: int, income_in: str | None = None, **scenario: 
         data = data.assign(income=np.random.default_rng(0).lognormal(10, 1, len(data)))
         formula = f"{spec.formulas[income_in]} + log(income)"
         spec = dataclasses.replace(spec, formulas={**spec.formulas, income_in: formula})
-    data.to_csv(folder / "data.csv", index=False)
     (folder / "spec.toml").write_text(spec.to_toml())
-    return ["fit", folder / "data.csv", "--spec", folder / "spec.toml"]
+    return fit_arguments(folder, data, "--spec", folder / "spec.toml")
 
 
 def dippers(folder: Path) -> list[object]:

@@ -4,7 +4,6 @@ Each case runs as a command with an empty cache, as a command again, and then in
 before, which is what a second call from Python costs.
 """
 
-import importlib
 import io
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.harness import FAMILIES, POPEST, Skipped, describe_machine, time_command
+from benchmarks.harness import POPEST, Skipped, chosen, describe_machine, time_command
 from popest_jax import cli
 from popest_jax.results.text import render_table
 
@@ -50,17 +49,13 @@ def _time(arguments: list[object], cache: Path) -> dict[str, float]:
 def main(wanted: list[str]) -> None:
     print(describe_machine())
     rows = []
-    for family in FAMILIES:
-        for case in importlib.import_module(f"benchmarks.{family}_width").CASES:
-            name = f"{family}.{case.__name__}"
-            if wanted and not any(word in name for word in wanted):
-                continue
-            with tempfile.TemporaryDirectory() as folder:
-                try:
-                    rows.append({"case": name} | _time([family, *case(Path(folder))], Path(folder) / "cache"))
-                    print(render_table(pd.DataFrame(rows[-1:])).splitlines()[-1], flush=True)
-                except Skipped as reason:
-                    print(f"{name}: skipped, because {reason}", flush=True)
+    for family, name, case in chosen("width", "CASES", wanted):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                rows.append({"case": name} | _time([family, *case(Path(folder))], Path(folder) / "cache"))
+                print(render_table(pd.DataFrame(rows[-1:])).splitlines()[-1], flush=True)
+            except Skipped as reason:
+                print(f"{name}: skipped, because {reason}", flush=True)
     print(render_table(pd.DataFrame(rows)))
 
 
