@@ -25,6 +25,7 @@ from popest_jax.register.parameters import Structure
 from popest_jax.register.patterns import bits
 from popest_jax.runtime import in_float64, padded_size
 from popest_jax.tables import Table, name_key
+from popest_jax.tables.table import as_text
 
 Profile = Mapping[str, Any] | str
 _COLUMNS = ["probability", "profile", "estimate", "lower", "upper"]
@@ -108,7 +109,7 @@ def _factor_value(structure: Structure, factor: Factor, given: Mapping[str, Any]
 
     def number(name: str) -> np.ndarray:
         cell = Table(
-            pd.DataFrame({name: pd.Categorical([str(given[name_key(name)])])}, [1]),
+            pd.DataFrame({name: as_text(pd.Series([str(given[name_key(name)])]))}, [1]),
             "--profile",
             "",
             decimal=".",

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from jaxtyping import Bool, Int
 
 from popest_jax.errors import InputError
@@ -107,8 +108,7 @@ def _read_ids(table: Table, name: str) -> tuple[Int[np.ndarray, " row"], pd.Inde
     if (empty := ids == "").any():
         raise table.fault(name, empty[codes], "is empty", "Give every row a person's id.")
     keys = pa.table(pd.DataFrame({"length": ids.str.len(), "id": ids}))
-    order = keys.append_column("place", pa.array(np.arange(len(ids))))
-    order = order.sort_by([("length", "ascending"), ("id", "ascending")])["place"].to_numpy()
+    order = pc.sort_indices(keys, [("length", "ascending"), ("id", "ascending")]).to_numpy()  # pyright: ignore[reportAttributeAccessIssue]
     rank = np.empty(len(order), np.int32)
     rank[order] = np.arange(len(order))
     return rank[codes], ids[order]
