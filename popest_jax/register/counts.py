@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from popest_jax.formulas.parsing import Factor
 from popest_jax.inference.spread import central_quantiles
 from popest_jax.inference.workers import Workers
 from popest_jax.progress import progress
 from popest_jax.register import tallies
 from popest_jax.register.encoding import encode, piece_of, with_design
 from popest_jax.register.fitted import FittedModel
-from popest_jax.register.formulas import Factor
 from popest_jax.register.layout import common_sizes, pad, room, stack
 from popest_jax.register.prepare import Prepared, chunk_steps
 from popest_jax.register.survey import Survey

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from popest_jax.errors import InputError, unknown
-from popest_jax.register.formulas import Factor, Values
+from popest_jax.formulas.parsing import Factor, Values
 from popest_jax.register.spec import Spec
 from popest_jax.tables import Table, name_key
 from popest_jax.tables.numbers import parse_numbers

@@ -8,9 +8,9 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from popest_jax.errors import InputError
-from popest_jax.register.design import Scored
+from popest_jax.formulas.design import Scored
+from popest_jax.formulas.parsing import Factor, Formula
 from popest_jax.register.engine import Data, SplitMatrix
-from popest_jax.register.formulas import Factor, Formula
 from popest_jax.register.layout import Layout, lay_out
 from popest_jax.register.parameters import Structure
 from popest_jax.register.spec import Spec

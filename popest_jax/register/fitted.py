@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from popest_jax import files
 from popest_jax.errors import InputError
-from popest_jax.register.design import Basis
+from popest_jax.formulas.design import Basis
 from popest_jax.register.parameters import Structure, Vector
 from popest_jax.register.spec import Spec
 from popest_jax.results import Result

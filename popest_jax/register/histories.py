@@ -8,10 +8,10 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from popest_jax.errors import InputError, first_few
+from popest_jax.formulas.parsing import Factor
 from popest_jax.register.covariates import MISSING, Covariate, read_covariates, variable_at
 from popest_jax.register.engine import CERTAIN, IMPOSSIBLE
 from popest_jax.register.findings import Finding, Reading
-from popest_jax.register.formulas import Factor
 from popest_jax.register.rows import MAX_OCCASIONS
 from popest_jax.register.rules import offenders
 from popest_jax.register.spec import Spec

@@ -8,13 +8,13 @@ import pandas as pd
 
 from popest_jax.errors import EstimationError, InputError, first_few
 from popest_jax.files import PathLike
+from popest_jax.formulas.parsing import Factor, parse_factor
 from popest_jax.inference.workers import Workers
 from popest_jax.options import repeated
 from popest_jax.register import counts, probabilities, publish, wording
 from popest_jax.register.disclosure import Disclosure
 from popest_jax.register.findings import Reading
 from popest_jax.register.fitted import FittedModel
-from popest_jax.register.formulas import Factor, parse_factor
 from popest_jax.register.plots import plots_of
 from popest_jax.register.prepare import Prepared, read_people
 from popest_jax.register.probabilities import Profile

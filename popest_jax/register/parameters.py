@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from popest_jax.errors import InputError
-from popest_jax.register.design import Basis
+from popest_jax.formulas.design import Basis
 from popest_jax.register.engine import Model
 from popest_jax.register.models import CaptureModel, RegisterModel
 from popest_jax.register.spec import Spec

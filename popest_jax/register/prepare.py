@@ -10,12 +10,12 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from popest_jax.errors import InputError
+from popest_jax.formulas.design import learn_basis
+from popest_jax.formulas.parsing import Factor
 from popest_jax.inference.partitioned import Sample
-from popest_jax.register.design import learn_basis
 from popest_jax.register.encoding import Piece, encode, formulas_of, is_state, piece_of, with_design
 from popest_jax.register.engine import Data
 from popest_jax.register.findings import Reading
-from popest_jax.register.formulas import Factor
 from popest_jax.register.histories import read_histories
 from popest_jax.register.layout import common_sizes, stack
 from popest_jax.register.parameters import Structure

@@ -12,13 +12,13 @@ import pandas as pd
 from jaxtyping import Array, Float
 
 from popest_jax.errors import InputError, first_few, unknown
+from popest_jax.formulas.design import Basis, Scored
+from popest_jax.formulas.parsing import Factor, Values, level_name
 from popest_jax.inference.spread import central_quantiles
 from popest_jax.inference.wald import normal_quantile
 from popest_jax.options import LEVEL, check_level, repeated
-from popest_jax.register.design import Basis, Scored
 from popest_jax.register.encoding import in_each_state, is_state
 from popest_jax.register.fitted import FittedModel, ModelLike, as_model
-from popest_jax.register.formulas import Factor, Values, level_name
 from popest_jax.register.layout import pad
 from popest_jax.register.models import RegisterModel
 from popest_jax.register.parameters import Structure

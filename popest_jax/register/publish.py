@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from popest_jax.formulas.parsing import Factor
 from popest_jax.register.disclosure import Disclosure
 from popest_jax.register.findings import Finding
-from popest_jax.register.formulas import Factor
 from popest_jax.register.tallies import HIDDEN, RECORDED
 
 _ENDS = ("", "_lower", "_upper")

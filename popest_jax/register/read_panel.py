@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from popest_jax.errors import InputError, first_few
+from popest_jax.formulas.parsing import Factor
 from popest_jax.register import transitions as kinds
 from popest_jax.register.covariates import MISSING, Covariate
 from popest_jax.register.findings import Finding, Reading
-from popest_jax.register.formulas import Factor
 from popest_jax.register.panel import Panel, among, is_listed, running_registers
 from popest_jax.register.rows import ENTRY, RowMask, Rows, read_rows
 from popest_jax.register.rules import Listing, disagreeing_repeats, follow_listing, offenders

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Int
 
 from popest_jax.errors import InputError
+from popest_jax.formulas.parsing import Factor
 from popest_jax.register.covariates import Covariate, from_numbers, read_covariates, read_flags
-from popest_jax.register.formulas import Factor
 from popest_jax.register.panel import RowInts, running_registers
 from popest_jax.register.spec import EVENTS, Spec
 from popest_jax.runtime import thread_map

@@ -10,8 +10,8 @@ from typing import Any
 
 from popest_jax import files
 from popest_jax.errors import InputError, unknown
+from popest_jax.formulas.parsing import Factor, Formula, parse_formula
 from popest_jax.options import check_choice, check_count
-from popest_jax.register.formulas import Factor, Formula, parse_formula
 from popest_jax.tables import name_key
 
 FORMAT = 1

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int, Shaped
 
-from popest_jax.register.formulas import Factor, Values
+from popest_jax.formulas.parsing import Factor, Values
 from popest_jax.register.spec import Spec
 
 UNKNOWN = -1

@@ -12,12 +12,12 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from popest_jax.files import PathLike
+from popest_jax.formulas.parsing import Factor
 from popest_jax.inference.workers import Workers
 from popest_jax.progress import progress
 from popest_jax.register import goodness, states, tallies
 from popest_jax.register.encoding import Encoded, encode, piece_of, with_design
 from popest_jax.register.engine import Data
-from popest_jax.register.formulas import Factor
 from popest_jax.register.histories import Histories
 from popest_jax.register.layout import stack
 from popest_jax.register.panel import Panel, is_listed

@@ -10,11 +10,11 @@ import pandas as pd
 from jaxtyping import Array, Float, Int
 
 from popest_jax.errors import InputError
+from popest_jax.formulas.parsing import Factor, as_levels
 from popest_jax.inference.partitioned import side_by_side
 from popest_jax.register import transitions as kinds
 from popest_jax.register.encoding import Encoded
 from popest_jax.register.engine import Data, Model, only_chunk
-from popest_jax.register.formulas import Factor, as_levels
 from popest_jax.register.panel import among, is_listed
 from popest_jax.register.recursion import take
 from popest_jax.register.spec import Spec

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from popest_jax.errors import EstimationError, InputError, first_few, unknown
-from popest_jax.register.formulas import MAX_COLUMNS, Column, Formula, Values
+from popest_jax.formulas.parsing import MAX_COLUMNS, Column, Formula, Values
 
 # A column is redundant when the others reproduce it to this share of its length.
 _REDUNDANT = 1e-10
