@@ -18,9 +18,9 @@ from popest_jax.inference.checkpoints import Checkpoints
 from popest_jax.inference.partitioned import Partitioned
 from popest_jax.inference.subsets import draw_subsets
 from popest_jax.inference.workers import open_workers
-from popest_jax.register.engine import weighted_log_likelihood
-from popest_jax.register.estimate import estimate
-from popest_jax.register.prepare import Prepared, prepare, read_people, weighted_samples
+from popest_jax.register.fitting.search import estimate
+from popest_jax.register.solvers.partitions import Prepared, prepare, read_people, weighted_samples
+from popest_jax.register.solvers.stretches import weighted_log_likelihood
 from popest_jax.runtime import in_float64
 from popest_jax.tables import read_table
 

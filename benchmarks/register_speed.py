@@ -16,11 +16,11 @@ from benchmarks.register_scale import PEOPLE, prepared_at_truth, run_command
 from popest_jax import register
 from popest_jax.inference.partitioned import Partitioned
 from popest_jax.inference.workers import open_workers
-from popest_jax.register.encoding import encode, piece_of, with_design
-from popest_jax.register.engine import CERTAIN, IMPOSSIBLE, weighted_log_likelihood
-from popest_jax.register.layout import move_cells
-from popest_jax.register.prepare import Prepared
-from popest_jax.register.steps import distinct
+from popest_jax.register.data.steps import distinct
+from popest_jax.register.solvers.encoding import encode, piece_of, with_design
+from popest_jax.register.solvers.lanes import move_cells
+from popest_jax.register.solvers.partitions import Prepared
+from popest_jax.register.solvers.stretches import CERTAIN, IMPOSSIBLE, weighted_log_likelihood
 
 PEER_PEOPLE = 50_000
 ALLOWED_GRADIENTS = 20

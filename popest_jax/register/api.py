@@ -12,18 +12,18 @@ from popest_jax.files import PathLike, check_folder
 from popest_jax.inference.checkpoints import Checkpoints
 from popest_jax.inference.workers import open_workers
 from popest_jax.options import LEVEL, SEED, check_level, check_seed
-from popest_jax.register import outputs
-from popest_jax.register.disclosure import Disclosure
-from popest_jax.register.findings import Reading
-from popest_jax.register.fitted import FittedModel, ModelLike, as_model, save
-from popest_jax.register.panel import Panel
-from popest_jax.register.plan import Plan, check_outputs, check_precision
-from popest_jax.register.prepare import prepare
-from popest_jax.register.probabilities import Profile
-from popest_jax.register.reduced import reduced_specs
-from popest_jax.register.run import run
-from popest_jax.register.spec import SpecLike, as_spec
-from popest_jax.register.steps import People
+from popest_jax.register.data.findings import Reading
+from popest_jax.register.data.panel import Panel
+from popest_jax.register.data.spec import SpecLike, as_spec
+from popest_jax.register.data.steps import People
+from popest_jax.register.fitting.comparison import reduced_specs
+from popest_jax.register.fitting.fitted import FittedModel, ModelLike, as_model, save
+from popest_jax.register.fitting.pipeline import run
+from popest_jax.register.fitting.probabilities import Profile
+from popest_jax.register.options import Plan, check_outputs, check_precision
+from popest_jax.register.report import outputs
+from popest_jax.register.report.disclosure import Disclosure
+from popest_jax.register.solvers.partitions import prepare
 from popest_jax.results import Result, provenance
 from popest_jax.tables import Data, read_table
 

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from popest_jax.register.api import fit
-from popest_jax.register.simulation import simulate
+from popest_jax.register.simulate import simulate
 from popest_jax.results import Result
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from popest_jax.register.spec import Spec
+from popest_jax.register.data.spec import Spec
 
 FIRST_YEAR = 2003
 REGIONS = ("Africa", "Americas", "Asia", "Eastern Europe", "Middle East", "Nordic", "Western Europe")

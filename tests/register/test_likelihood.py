@@ -11,10 +11,10 @@ from scipy.special import log_softmax
 from popest_jax import register
 from popest_jax.inference import blb
 from popest_jax.inference.partitioned import Sample
-from popest_jax.register import prepare
-from popest_jax.register.engine import weighted_log_likelihood
-from popest_jax.register.fitted import FittedModel
-from popest_jax.register.patterns import PatternLogit, bits
+from popest_jax.register.fitting.fitted import FittedModel
+from popest_jax.register.models.patterns import PatternLogit, bits
+from popest_jax.register.solvers import partitions as prepare
+from popest_jax.register.solvers.stretches import weighted_log_likelihood
 from popest_jax.tables import read_table
 from tests.register.oracle import RegisterOracle, animal
 

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from popest_jax import InputError, register
-from popest_jax.register import demo, estimate
+from popest_jax.register import demo
+from popest_jax.register.fitting import search as estimate
 
 
 def widths(table, name=""):

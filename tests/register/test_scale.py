@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from popest_jax import register
-from popest_jax.register import prepare
+from popest_jax.register.solvers import partitions as prepare
 from popest_jax.runtime import platform
 
 BLB = {"subsets": 4, "replicates": 100}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from popest_jax import InputError, PopestError, register
 from popest_jax.formulas.parsing import parse_formula
-from popest_jax.register import prepare
+from popest_jax.register.solvers import partitions as prepare
 from popest_jax.tables import read_table
 
 PARTS = "x g year + - * : / ( ) ( ) [ ] , ~ 0 1 2 2.5 1e999 ** ^ "

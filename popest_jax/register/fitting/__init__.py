@@ -1,0 +1,1 @@
+"""Search, intervals and counts; `pipeline` reads from top to bottom."""

@@ -1,0 +1,230 @@
+"""The uncertainty of the coefficients: by resampling, from the curvature, or from the posterior."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from popest_jax.errors import first_few
+from popest_jax.inference import blb
+from popest_jax.inference.checkpoints import Checkpoints
+from popest_jax.inference.partitioned import Partitioned, Sample, Scores
+from popest_jax.inference.rounds import Matrix, positive
+from popest_jax.inference.spread import Little, spread_of
+from popest_jax.inference.subsets import draw_subsets
+from popest_jax.inference.wald import Uncertainty, uncertainty, wald_estimate
+from popest_jax.register.fitting.fitted import FittedModel
+from popest_jax.register.fitting.search import Found, influence_matrix
+from popest_jax.register.models.parameters import Structure, Vector
+from popest_jax.register.options import Plan
+from popest_jax.register.solvers.partitions import Prepared, everyone, weighted_samples
+from popest_jax.register.solvers.stretches import Params, weighted_log_likelihood
+from popest_jax.results import Estimate
+from popest_jax.runtime import preferring_cpu
+
+if TYPE_CHECKING:
+    from popest_jax.inference.nuts import Posterior
+
+# Draws kept for the intervals of counts and probabilities.
+_KEPT_DRAWS = 500
+# Resampling cannot judge a coefficient when one person carries this share of its variance.
+_THIN_SHARE = 0.1
+_EDGE_LOGIT = 7.0
+PRIOR_SCALE = 2.5
+# Person-years from which one gradient at a time is quicker on a GPU than on a CPU core.
+_WORTH_AN_ACCELERATOR = 30_000
+
+
+class Inference(NamedTuple):
+    model: FittedModel
+    estimates: dict[str, Estimate]
+    n_parameters: int
+    notes: list[str]
+    posterior: "Posterior | None" = None
+
+
+def infer(
+    prepared: Prepared, whole: Partitioned, found: Found, plan: Plan, checkpoints: Checkpoints
+) -> Inference:
+    if plan.method == "nuts":
+        return _from_posterior(prepared, found, plan)
+    structure, params = prepared.structure, found.optimum.params
+    curvature = uncertainty(found.optimum.information)
+    values, notes = structure.to_user @ params, []
+    estimates = [Estimate(float(value)) for value in values]
+    draws, by_curvature = np.zeros((0, len(params))), np.full(len(params), plan.interval == "wald")
+    if plan.interval in ("blb", "bootstrap") and curvature.rank:
+        scores = found.scores or whole.scores(
+            params, influence_matrix(structure, found.optimum.information), "forward"
+        )
+        littles = _resample(prepared, whole, found, scores, plan, checkpoints)
+        errors = curvature.standard_errors(structure.to_user)
+        limits = spread_of(littles, structure.to_user, errors, plan.level)
+        by_curvature = np.isnan(limits.lower) | _thin(scores)
+        estimates = [
+            Estimate(*map(float, (value, value + min(lower, 0), value + max(upper, 0), error)))
+            for value, lower, upper, error in zip(values, *limits[:3], strict=True)
+        ]
+        draws = _pooled(littles, np.all(limits.sound[:, ~by_curvature], axis=1) & ~by_curvature.all(), params)
+        if not found.exact and (not len(draws) or (by_curvature & np.isfinite(errors)).any()):
+            curvature = uncertainty(checkpoints.once("hessian", lambda: (whole.information(params),))[0])
+        notes = _resampling_notes(structure, littles, by_curvature & np.isfinite(errors))
+    errors = curvature.standard_errors(structure.to_user)
+    for place in np.flatnonzero(by_curvature | np.isnan(errors)):
+        estimates[place] = wald_estimate(values[place], errors[place], plan.level)
+    drawn_from = "resamples" if len(draws) or plan.interval == "none" else "normal"
+    if drawn_from == "normal":
+        draws = _normal_draws(params, curvature.covariance, plan.seed)
+    count = count_parameters(structure, params, curvature)
+    notes = _undetermined_notes(structure, params, curvature, count) + notes
+    model = FittedModel(structure, params, draws, curvature.flat.T, drawn_from)
+    return Inference(model, dict(zip(structure.names, estimates, strict=True)), count, notes)
+
+
+def _resample(
+    prepared: Prepared, whole: Partitioned, found: Found, scores: Scores, plan: Plan, checkpoints: Checkpoints
+) -> list[Little]:
+    at = (found.optimum.params, found.optimum.information)
+    shared: dict[str, Any] = {
+        "replicates": plan.replicates,
+        "seed": plan.seed,
+        "workers": whole.workers,
+        "checkpoints": checkpoints,
+    }
+    if plan.subsets is None:
+        return blb.ordinary_bootstrap(weighted_log_likelihood, everyone(prepared), *at, **shared)
+    influence = [
+        values[0, : len(members)] for values, members in zip(scores.by_unit, prepared.members, strict=True)
+    ]
+    subsets = draw_subsets(prepared.people.counts, plan.subsets, plan.seed, np.concatenate(influence))
+    samples = partial(weighted_samples, prepared, subsets)
+    return blb.little_bootstraps(weighted_log_likelihood, samples, *at, subsets=plan.subsets, **shared)
+
+
+def _thin(scores: Scores) -> Bool[np.ndarray, " parameter"]:
+    variance = np.einsum("qp,qp->q", scores.influence @ scores.outer, scores.influence)
+    return scores.by_quantity > _THIN_SHARE * variance
+
+
+def _pooled(littles: list[Little], sound: Bool[np.ndarray, " subset"], params: Vector) -> np.ndarray:
+    """Resample estimates from each trusted subset in turn, or none if such subsets are few."""
+    if 2 * sound.sum() < len(sound):
+        return np.zeros((0, len(params)))
+    deviations = np.stack(
+        [little.deviations for little, ok in zip(littles, sound, strict=True) if ok], axis=1
+    )
+    deviations = deviations.reshape(-1, len(params))
+    return params + deviations[~np.isnan(deviations).any(axis=1)][:_KEPT_DRAWS]
+
+
+def _normal_draws(params: Vector, covariance: Matrix, seed: int) -> np.ndarray:
+    """Draws with exactly this mean and covariance."""
+    values, vectors = np.linalg.eigh(covariance)
+    root = (vectors * np.sqrt(values.clip(min=0))) @ vectors.T
+    normal = np.random.default_rng([seed, 8]).standard_normal(
+        (max(_KEPT_DRAWS, 2 * len(params)), len(params))
+    )
+    return params + np.sqrt(len(normal)) * np.linalg.qr(normal - normal.mean(axis=0))[0] @ root
+
+
+def _named(structure: Structure, mask: Bool[np.ndarray, " parameter"]) -> str:
+    return first_few([structure.names[place] for place in np.flatnonzero(mask)], limit=12)
+
+
+def _resampling_notes(structure: Structure, littles: list[Little], replaced: np.ndarray) -> list[str]:
+    failed = np.concatenate([np.isnan(little.deviations).any(axis=1) for little in littles])
+    notes = [f"{failed.sum():,} of {len(failed):,} resamples did not converge, and are left out."] * bool(
+        failed.any()
+    )
+    if replaced.any():
+        notes.append(
+            f"Too few people bear on {_named(structure, replaced)} for resampling to be trusted, so those "
+            "intervals come from the curvature of the full likelihood."
+        )
+    return notes
+
+
+def _at_edge(structure: Structure, params: Vector, curvature: Uncertainty) -> Bool[np.ndarray, " parameter"]:
+    """The undetermined parameters of formulas in which one of them has run off towards infinity."""
+    at_edge, open_ = np.zeros(len(params), bool), curvature.undetermined
+    for places in structure.positions.values():
+        block = np.isin(np.arange(len(params)), places) & open_
+        at_edge |= block & (np.abs(params[block]).max(initial=0) > _EDGE_LOGIT)
+    return at_edge
+
+
+def count_parameters(structure: Structure, params: Vector, curvature: Uncertainty) -> int:
+    """For the AIC: a probability at 0 or 1 was estimated and counts, a direction along a ridge does not."""
+    inside = curvature.flat[~_at_edge(structure, params, curvature)]
+    return len(params) - int((np.linalg.svd(inside, compute_uv=False) > 0.1).sum())
+
+
+def _undetermined_notes(
+    structure: Structure, params: Vector, curvature: Uncertainty, count: int
+) -> list[str]:
+    at_edge = _at_edge(structure, params, curvature)
+    unknown = np.isnan(curvature.standard_errors(structure.to_user))
+    at_edge |= (np.abs(structure.to_user) @ (curvature.undetermined & ~at_edge) == 0) & unknown
+    notes = []
+    if (ridge := unknown & ~at_edge).any():
+        notes.append(
+            f"Only {count} of {len(params)} parameters can be estimated: the data cannot tell "
+            f"{_named(structure, ridge)} apart from other values that fit as well. Their values are "
+            "arbitrary, and they have no intervals."
+        )
+    if (edge := unknown & at_edge).any():
+        notes.append(
+            f"A probability is estimated at the boundary, 0 or 1, through {_named(structure, edge)}. The "
+            "size of such a coefficient means nothing, and it has no interval. Other intervals take that "
+            "probability as known, and so may be too narrow."
+        )
+    return notes
+
+
+def _log_posterior(params: Params, sample: Sample) -> Array:
+    return weighted_log_likelihood(params, sample.data, jnp.asarray(sample.weights)) - (params**2).sum() / (
+        2 * PRIOR_SCALE**2
+    )
+
+
+def _from_posterior(prepared: Prepared, found: Found, plan: Plan) -> Inference:
+    from popest_jax.inference import nuts
+
+    structure, optimum = prepared.structure, found.optimum
+    assert plan.chains and plan.draws
+
+    def ordered(positions: np.ndarray) -> np.ndarray:
+        return structure.ordered(positions.reshape(-1, positions.shape[-1]), optimum.params)
+
+    def quantities(positions: np.ndarray) -> dict[str, np.ndarray]:
+        values = (ordered(positions) @ structure.to_user.T).T.reshape(-1, *positions.shape[:2])
+        return dict(zip(structure.names, values, strict=True))
+
+    information = positive(optimum.information, 1e-9)
+    covariance = np.linalg.inv(information + np.eye(len(information)) / PRIOR_SCALE**2)
+    # One Newton step from the maximum of the likelihood to that of the posterior.
+    start = covariance @ information @ optimum.params
+    sampling: dict[str, Any] = {"chains": plan.chains, "draws": plan.draws, "seed": plan.seed}
+    with preferring_cpu() if prepared.people.lengths.sum() < _WORTH_AN_ACCELERATOR else nullcontext():
+        posterior = nuts.sample(
+            _log_posterior, everyone(prepared), start, quantities, covariance=covariance, **sampling
+        )
+    draws = ordered(posterior.positions)
+    kept = draws[np.linspace(0, len(draws) - 1, min(len(draws), _KEPT_DRAWS)).astype(int)]
+    curvature = uncertainty(optimum.information)
+    notes = posterior.notes()
+    if (open_ := np.isnan(curvature.standard_errors(structure.to_user))).any():
+        notes.append(
+            f"The data alone do not determine {_named(structure, open_)}: their posterior rests on the prior."
+        )
+    model = FittedModel(structure, np.median(draws, axis=0), kept, np.zeros((0, len(start))), "posterior")
+    return Inference(
+        model,
+        posterior.estimates(plan.level),
+        count_parameters(structure, optimum.params, curvature),
+        notes,
+        posterior,
+    )

@@ -1,0 +1,190 @@
+"""The maximum-likelihood estimate: several starts on a subsample, then the best of them on everyone."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from popest_jax.inference.checkpoints import Arrays, Checkpoints
+from popest_jax.inference.partitioned import Partitioned, Sample, Scores
+from popest_jax.inference.rounds import (
+    FOR_HESSIAN,
+    FOR_SCORES,
+    Matrix,
+    Objective,
+    Optimum,
+    Vector,
+    climb,
+    maximize_in_rounds,
+    positive,
+)
+from popest_jax.inference.workers import IN_PLACE
+from popest_jax.progress import progress
+from popest_jax.register.models.parameters import Structure
+from popest_jax.register.solvers.partitions import Prepared, weighted_samples
+from popest_jax.register.solvers.stretches import weighted_log_likelihood
+
+_SUBSAMPLE_STEPS = 2**17
+# Steps times parameters up to which minus the Hessian takes only seconds.
+_HESSIAN_WORK = 6e7
+# The starts are held by a weak prior, since a subsample can drive a rare probability to 0, where it would
+# stick.
+_PRIOR_PRECISION = 1 / 25
+_SAME_OPTIMUM = 0.05
+
+
+class Found(NamedTuple):
+    """The optimum, whether its information is minus the Hessian, and the value that each start reached."""
+
+    optimum: Optimum
+    exact: bool
+    scores: Scores | None
+    start_values: np.ndarray
+
+    @property
+    def agreeing_starts(self) -> int:
+        return int((self.start_values > self.start_values.max() - _SAME_OPTIMUM).sum())
+
+
+def default_starts(structure: Structure) -> int:
+    if structure.spec.classes > 1:
+        return 4 * structure.spec.classes
+    return 1 if len(structure.states) == 2 else 4
+
+
+def influence_matrix(structure: Structure, information: Matrix) -> Matrix:
+    """Turns a person's score into their effect on each coefficient, in standard errors."""
+    effects = structure.to_user @ np.linalg.inv(positive(information, FOR_SCORES.floor))
+    return effects / np.sqrt(np.einsum("qp,qp->q", effects, structure.to_user))[:, None]
+
+
+def estimate(
+    prepared: Prepared, whole: Partitioned, starts: int, seed: int, checkpoints: Checkpoints, exact: bool
+) -> Found:
+    """With `exact` the information is minus the Hessian however long that takes."""
+    structure, steps = prepared.structure, int(prepared.people.lengths.sum())
+    exact = exact or steps * len(structure.names) <= _HESSIAN_WORK
+    start, rough, values = checkpoints.once("starts", partial(_best_start, prepared, whole, starts, seed))
+    scores: list[Scores] = []
+
+    def outer_product(params: Vector) -> Matrix:
+        scores[:] = [whole.scores(params, influence_matrix(structure, rough), "exact")]
+        return scores[0].outer
+
+    with progress("Passes over the data") as advance:
+
+        def objective(params: Vector) -> tuple[float, Vector]:
+            advance(1)
+            return whole.value_and_gradient(params)
+
+        information_at, accuracy = (whole.information, FOR_HESSIAN) if exact else (outer_product, FOR_SCORES)
+        optimum = maximize_in_rounds(objective, information_at, start, rough, accuracy, checkpoints)
+        ordered = structure.ordered(optimum.params[None], optimum.params)[0]
+        if not np.allclose(ordered, optimum.params, rtol=0, atol=1e-9):
+            optimum = optimum._replace(params=ordered, information=information_at(ordered))
+    return Found(optimum, exact, scores[0] if scores else None, values)
+
+
+def _subsample(prepared: Prepared, seed: int) -> list[Sample]:
+    """In two partitions, so that a second core has work."""
+    people = prepared.people
+    order = np.random.default_rng([seed, 4]).permutation(len(people.counts))
+    chosen = np.sort(order[: np.searchsorted(np.cumsum(people.lengths[order]), _SUBSAMPLE_STEPS) + 1])
+    return weighted_samples(prepared, [(half, people.counts[half]) for half in np.array_split(chosen, 2)])
+
+
+def _best_start(prepared: Prepared, whole: Partitioned, starts: int, seed: int) -> Arrays:
+    """The best point, a rough information matrix of the full data there, and every start's value."""
+    structure, workers = prepared.structure, whole.workers
+    is_whole = prepared.people.lengths.sum() <= _SUBSAMPLE_STEPS
+    samples = prepared.partitions if is_whole else _subsample(prepared, seed)
+    part = whole if is_whole else Partitioned(weighted_log_likelihood, workers.share(samples), workers)
+    centre = _tying(structure) @ structure.starting_point()
+    prior = _PRIOR_PRECISION * np.eye(len(centre))
+
+    def curvature(params: Vector) -> Matrix:
+        return positive(part.information(params, "forward"), _PRIOR_PRECISION) + prior
+
+    with progress("Starts", starts + 1) as advance:
+        # Classes that start apart from a poor fit soon leave one of them empty, so they first move as one.
+        tie = _tying(structure)
+        tied = partial(_through, _penalised(part.value_and_gradient, centre), tie)
+        first = tie @ climb(tied, centre, curvature(centre), 1e-2, 25)[0]
+        hessian = part.information(first, "forward")
+        information = positive(hessian, _PRIOR_PRECISION) + prior
+        first = tie @ climb(tied, first, information, 1e-2, 40)[0]
+        points = _starting_points(structure, first, hessian, starts, seed)
+        if structure.spec.classes > 1:
+            information = curvature(points[0])
+        advance(1)
+        found = []
+        for result in workers.run(
+            partial(_from_start, samples, centre, information, is_whole, point) for point in points
+        ):
+            found.append(result)
+            advance(1)
+    values = np.nan_to_num([value for _, value in found], nan=-np.inf)
+    # Ties go to the earlier start, so that rounding does not choose between them.
+    best = found[int(np.argmax(values > values.max() - 1e-3))][0]
+    best = structure.ordered(best[None], best)[0]
+    share = sum(np.sum(sample.weights) for sample in samples) / prepared.people.counts.sum()
+    return best, curvature(best) / share, values
+
+
+def _tying(structure: Structure) -> Matrix:
+    """The projection that makes all classes alike and equally large."""
+    tie = np.eye(len(structure.names))
+    for places in map(np.unique, structure.class_intercepts().T if structure.spec.classes > 1 else ()):
+        tie[np.ix_(places, places)] = 1 / len(places)
+    tie[structure.positions["classes"][1:]] = 0
+    return tie
+
+
+def _through(objective: Objective, projection: Matrix, params: Vector) -> tuple[float, Vector]:
+    value, gradient = objective(projection @ params)
+    return value, projection @ gradient
+
+
+def _starting_points(
+    structure: Structure, tied: Vector, hessian: Matrix, count: int, seed: int
+) -> list[Vector]:
+    """First the classes part along the direction that gains most. Later starts part them at random, and move
+    the intercepts of what cannot be seen directly."""
+    rng, points = np.random.default_rng([seed, 5]), np.tile(tied, (count, 1))
+    moved = structure.intercepts()
+    if structure.spec.is_register:
+        moved = np.setdiff1d(moved, structure.positions["registers"][0])
+    if (classes := structure.spec.classes) > 1:
+        places = structure.class_intercepts()
+        places = places[:, places[0] != places[1]]
+        moved = np.setdiff1d(moved, places)
+        within, between = hessian[np.ix_(places[0], places[0])], hessian[np.ix_(places[0], places[1])]
+        direction = np.linalg.eigh(within - (between + between.T) / 2)[1][:, 0]
+        direction /= direction[np.abs(direction).argmax()]
+        offsets = rng.normal(0, 1, (count, *places.shape))
+        offsets[0] = np.linspace(-1, 1, classes)[:, None] * direction
+        points[:, places] += offsets - offsets.mean(axis=1, keepdims=True)
+    noise = rng.normal(0, 1, (count - 1, len(moved)))
+    points[1:, moved] = (tied[moved] + structure.starting_point()[moved]) / 2 + noise
+    return list(points)
+
+
+def _penalised(objective: Objective, centre: Vector) -> Objective:
+    def held(params: Vector) -> tuple[float, Vector]:
+        value, gradient = objective(params)
+        away = params - centre
+        return value - _PRIOR_PRECISION * float(away @ away) / 2, gradient - _PRIOR_PRECISION * away
+
+    return held
+
+
+def _from_start(
+    samples: list[Sample], centre: Vector, information: Matrix, is_whole: bool, start: Vector
+) -> Arrays:
+    whole = Partitioned(weighted_log_likelihood, jax.device_put(samples), IN_PLACE)
+    params, value, _ = climb(_penalised(whole.value_and_gradient, centre), start, information, 1e-4, 300)
+    if is_whole:
+        # Optima are ranked by the likelihood itself, but the fit goes on from the point that the prior held.
+        value = climb(whole.value_and_gradient, params, information, 1e-4, 100)[1]
+    return params, value

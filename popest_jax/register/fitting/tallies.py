@@ -1,0 +1,166 @@
+"""Yearly counts and flows in one part of a register, overall and by covariate."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Float, Int
+
+from popest_jax.errors import InputError
+from popest_jax.formulas.parsing import Factor, as_levels
+from popest_jax.inference.partitioned import side_by_side
+from popest_jax.register.data import transitions as kinds
+from popest_jax.register.data.panel import among, is_listed
+from popest_jax.register.data.spec import Spec
+from popest_jax.register.data.steps import Steps, distinct
+from popest_jax.register.data.transitions import ABROAD, DEAD, PRESENT
+from popest_jax.register.solvers.encoding import Encoded
+from popest_jax.register.solvers.recursion import take
+from popest_jax.register.solvers.states import smooth
+from popest_jax.register.solvers.stretches import Data, Model, only_chunk
+
+MAX_LEVELS = 1000
+HIDDEN = ("present", "unrecorded_exits", "unrecorded_returns", "unrecorded_deaths")
+RECORDED = ("entries", "recorded_exits", "recorded_returns", "recorded_deaths", "struck_off")
+# Breakdown 0 is everyone. `rank` sorts the levels.
+KEYS = ["breakdown", "rank", "level", "time"]
+
+# The pairs of states before and after a step that count towards each of HIDDEN.
+_PAIRS = np.zeros((3, 3, len(HIDDEN)))
+_PAIRS[:, PRESENT, 0] = _PAIRS[PRESENT, ABROAD, 1] = _PAIRS[ABROAD, PRESENT, 2] = _PAIRS[ABROAD, DEAD, 3] = 1
+
+
+class Groups(NamedTuple):
+    """The rows of the output, and the one that each step falls in under each breakdown."""
+
+    index: pd.MultiIndex
+    of_step: Int[np.ndarray, "step breakdown"]
+
+
+class Places(NamedTuple):
+    """The steps in doubt, each with its weight towards each hidden count."""
+
+    slot: Int[Array, " doubtful"]
+    person: Int[Array, " doubtful"]
+    group: Int[Array, "doubtful breakdown"]
+    weights: Float[Array, "doubtful hidden"]
+
+
+def groups_of(steps: Steps, factors: Sequence[Factor]) -> Groups:
+    frames, columns = [], []
+    for number, factor in enumerate([None, *factors]):
+        if factor is None:
+            values = pd.Categorical.from_codes(np.zeros(len(steps), np.int8), pd.Index([""]))
+            ranks = np.zeros(1)
+        else:
+            values, ranks = _levels(factor, steps)
+        codes, examples = distinct(len(steps), values.codes, steps.time)
+        columns.append(codes + sum(map(len, frames)))
+        level = values.codes[examples]
+        keys = (number, ranks[level], values.categories[level], steps.time[examples])
+        frames.append(pd.DataFrame(dict(zip(KEYS, keys, strict=True))))
+    return Groups(pd.MultiIndex.from_frame(pd.concat(frames)), np.stack(columns, axis=1))
+
+
+def _levels(factor: Factor, steps: Steps) -> tuple[pd.Categorical, np.ndarray]:
+    values = factor.evaluate(steps.variable)
+    values = values if isinstance(values, pd.Categorical) else as_levels(values)
+    if len(values.categories) > MAX_LEVELS or (values.codes < 0).any():
+        raise InputError(
+            f"--breakdown {factor.label} has an undefined value or more than {MAX_LEVELS:,} levels. "
+            "Group its values, as in bands(age, [36, 61])."
+        )
+    is_number = not factor.cuts and not isinstance(steps.variable(factor.variables[0]), pd.Categorical)
+    return values, values.categories.astype(float).to_numpy() if is_number else np.arange(
+        len(values.categories), dtype=float
+    )
+
+
+def hidden_masks(encoded: Encoded) -> Float[np.ndarray, "doubtful hidden"]:
+    """A change of state is an unrecorded flow only in a listed person's year without the matching event.
+
+    Such a person's state, when it is known, is present: the state 0 from which every stretch starts.
+    """
+    silent = among(encoded.steps.kind[encoded.layout.slot >= 0], kinds.LISTED, kinds.STRUCK_OFF)
+    return np.stack([np.ones_like(silent), silent, silent, silent], axis=1).astype(float)
+
+
+def hidden_probabilities(
+    encoded: Encoded, pairs: Float[np.ndarray, "doubtful 3 3"]
+) -> Float[np.ndarray, "doubtful hidden"]:
+    masks = hidden_masks(encoded)
+    return np.clip(pairs.reshape(-1, 9) @ _PAIRS.reshape(9, -1), 0, 1) * masks
+
+
+def tally(
+    spec: Spec, encoded: Encoded, groups: Groups, hidden: Float[np.ndarray, "doubtful hidden"]
+) -> pd.DataFrame:
+    """Counts by group, and for each hidden one its variance given the parameters."""
+    steps, doubtful = encoded.steps, encoded.layout.slot >= 0
+    kind = steps.kind
+    in_stock_year = (steps.time == 0) & (spec.first_year == "stock")
+    recorded = {
+        "registered": is_listed(kind),
+        "signs_of_life": among(kind, kinds.ARRIVED, kinds.RETURNED) | (is_listed(kind) & (steps.seen != 0)),
+        "entries": steps.first & ((kind == kinds.ARRIVED) | ~in_stock_year),
+        "recorded_exits": among(kind, kinds.EMIGRATED, kinds.GONE),
+        "recorded_returns": kind == kinds.RETURNED,
+        "recorded_deaths": among(kind, kinds.DIED, kinds.DEAD_ON_ARRIVAL),
+        "struck_off": kind == kinds.STRUCK_OFF,
+    }
+
+    def total(rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+        return sum(np.bincount(column[rows], weights, len(groups.index)) for column in groups.of_step.T)  # pyright: ignore
+
+    columns = {name: total(rows) for name, rows in recorded.items()}
+    for name, probability in zip(HIDDEN, hidden.T, strict=True):
+        columns[name] = total(doubtful, probability)
+        columns[f"{name}_variance"] = total(doubtful, probability * (1 - probability))
+    columns["present"] = columns["present"] + total(~doubtful & (steps.state == PRESENT))
+    return pd.DataFrame(columns, groups.index)
+
+
+def sampling_chances(
+    encoded: Encoded, groups: Groups, hidden: Float[np.ndarray, "doubtful hidden"], wanted: float
+) -> Float[np.ndarray, " person"]:
+    """How likely each person should be to join the sample on which counts are redone for each parameter draw.
+
+    Only people in doubt move a count, so each group takes about `wanted`, in proportion to their doubt.
+    A breakdown's groups take fewer, since most of their uncertainty is that of the states.
+    """
+    doubtful = encoded.layout.slot >= 0
+    doubt, chances = (hidden * (1 - hidden)).sum(axis=1), np.zeros(len(encoded.steps))
+    for breakdown, column in enumerate(groups.of_step[doubtful].T):
+        share = doubt / np.maximum(np.bincount(column, doubt)[column], 1e-300)
+        chances[doubtful] = np.maximum(chances[doubtful], share * wanted / (5 if breakdown else 1))
+    by_person = np.maximum.reduceat(chances, np.flatnonzero(encoded.steps.first))
+    return np.clip(by_person, min(1.0, 2 * wanted / len(by_person)), 1.0)
+
+
+def places_of(encoded: Encoded, groups: Groups, weights: Float[np.ndarray, " person"]) -> Places:
+    steps, rows = encoded.steps, encoded.layout.slot >= 0
+    masks = hidden_masks(encoded) * weights[steps.person[rows], None]
+    return Places(encoded.layout.slot[rows], steps.person[rows], groups.of_step[rows], masks)  # pyright: ignore
+
+
+@jax.jit(static_argnames="groups")
+def hidden_counts(
+    model: Model, draws: Float[Array, "draw parameter"], data: Data, places: Places, groups: int
+) -> Float[Array, "draw group hidden"]:
+    """The part of each hidden count that depends on the parameters."""
+    chunk = only_chunk(data)
+
+    def at(params: Array) -> Array:
+        found = smooth(model, params, chunk)
+        by_class = jnp.tensordot(found.pairs, _PAIRS, 2, precision="highest")
+        values = (take(by_class, places.slot) * take(found.classes, places.person)[..., None]).sum(axis=1)
+        return (
+            jnp.zeros((groups, len(HIDDEN)), values.dtype)
+            .at[places.group]
+            .add((values * places.weights)[:, None])
+        )
+
+    return jax.lax.map(at, draws, batch_size=side_by_side(data, len(draws)))

@@ -1,0 +1,1 @@
+"""The plain forward recursion, and a fast way to the same numbers."""
