@@ -18,6 +18,12 @@ class InputError(PopestError, ValueError):
     exit_status = 2
 
 
+class WriteError(InputError):
+    """An output cannot be written. `result`, when the work was already done, holds it."""
+
+    result: Any = None
+
+
 class EstimationError(PopestError):
     """The data support no estimate."""
 

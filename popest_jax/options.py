@@ -1,8 +1,8 @@
 """Defaults, limits and checks for the options that the families share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from popest_jax.errors import InputError, unknown
 
@@ -35,13 +35,35 @@ def check_count(option: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
+def check_flag(option: str, value: object) -> bool:
+    """Return `value` as True or False. Python would take the text "no" as true."""
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "1", "false", "no", "0", "none"):
+        raise InputError(f"{option} must be True or False, not {value!r}.")
+    return word in ("true", "yes", "1")
+
+
+def refuse(given: Mapping[str, object], reason: str) -> None:
+    """Refuse options that do not apply, so that none is silently ignored.
+
+    Args:
+        given: each option, such as "--chains", with its value. None, False and nothing count as not given.
+        reason: what follows the option's name in the message, such as "applies only to --method nuts".
+    """
+    for option, value in given.items():
+        if value is not None and value is not False and repeated(value):
+            raise InputError(f"{option} {reason.rstrip('.')}. Leave it out.")
+
+
 def check_level(level: object) -> float:
+    """Return the level of an interval, a fraction."""
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise InputError(f"--level must lie between 0 and 1, such as 0.95, not {level!r}.")
     return float(level)
 
 
 def check_seed(seed: object) -> int:
+    """Return a seed that both NumPy and JAX take."""
     return check_count("--seed", seed, 0, 2**32 - 1)
 
 
@@ -56,5 +78,5 @@ def repeated(value: Item | Iterable[Item] | None) -> tuple[Item, ...]:
     if value is None:
         return ()
     if isinstance(value, str) or not isinstance(value, Iterable):
-        return (value,)  # pyright: ignore[reportReturnType]
+        return (cast(Item, value),)
     return tuple(value)

@@ -3,6 +3,8 @@
 Modules here import the families inside their commands, so that `--help` never waits for JAX.
 """
 
+import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -11,7 +13,9 @@ import typer
 
 from popest_jax import __version__
 from popest_jax.cli import demo, epidemic, multilist, register
-from popest_jax.errors import PopestError
+from popest_jax.errors import InputError, PopestError
+
+_INTERRUPTED = 130
 
 app = typer.Typer(
     add_completion=False,
@@ -48,12 +52,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except PopestError as error:
         print(f"Error: {error}", file=sys.stderr)
         return error.exit_status
+    except MemoryError:
+        print("Error: out of memory. Use fewer rows or columns, or a larger machine.", file=sys.stderr)
+        return InputError.exit_status
+    except OSError as error:  # Files have their own messages, so this is standard output, as on a full disk.
+        print(f"Error: {error}.", file=sys.stderr)
+        return InputError.exit_status
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else 1
     return 0
 
 
 def run() -> None:
-    # A Windows pipe cannot encode every name that a file may hold.
-    sys.stdout.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
-    sys.exit(main())
+    """The entry point of the `popest` program."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe cannot encode every name.
+    if (status := main()) == _INTERRUPTED:
+        os._exit(status)  # Python would first wait for the threads that are inside compiled programs.
+    sys.exit(status)

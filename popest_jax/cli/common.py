@@ -1,20 +1,33 @@
 """The options and the output that all commands share."""
 
+import glob
 import os
+import re
 import sys
+import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from popest_jax.errors import ConvergenceError, EstimationError, first_few
+from popest_jax.errors import ConvergenceError, EstimationError, WriteError, first_few
 from popest_jax.files import check_folder
 
 if TYPE_CHECKING:
     from popest_jax.results import Result, Simulation
 
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV, Excel, Parquet, Stata or SAS file.")]
+
+def option(metavar: str | None, help: str, name: str | None = None) -> Any:
+    """An option of a command. `name`, such as "--list", is needed only where it is not the keyword's."""
+    return typer.Option(*filter(None, [name]), metavar=metavar, help=help)
+
+
+Data = Annotated[
+    Path,
+    typer.Argument(metavar="DATA", help="A CSV, Excel, Parquet, Stata or SAS file, or a Parquet folder."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Also write result.json, the tables and report.html here.")
@@ -32,6 +45,17 @@ DateOrder = Annotated[
     str | None,
     typer.Option(metavar="dmy|mdy|ymd", help="The order of a date's parts, where it is ambiguous."),
 ]
+Encoding = Annotated[
+    str | None,
+    option("NAME", "Of a text file that is not in UTF-8, UTF-16 or Windows-1252, such as shift_jis."),
+]
+Unused = Annotated[list[str] | None, option("COLUMN", "Set a column aside. Repeatable.")]
+Overwrite = Annotated[
+    bool, option(None, "Replace files that popest did not write, or that have changed since.", "--overwrite")
+]
+Scheduler = Annotated[str | None, option("ADDRESS", "Run on this Dask cluster.")]
+
+_DAMAGED_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '(.+?)'")
 
 
 def use_compilation_cache() -> None:
@@ -54,6 +78,17 @@ def use_compilation_cache() -> None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    warnings.filterwarnings("always", _DAMAGED_ENTRY.pattern)
+    warnings.showwarning = partial(_repair_cache, folder)
+
+
+def _repair_cache(folder: Path, message: Warning | str, category: type[Warning], *where: Any) -> None:
+    """JAX warns of an entry that a kill or a full disk cut short, but never replaces one that exists."""
+    if damaged := _DAMAGED_ENTRY.match(str(message)):
+        for entry in folder.glob(f"{glob.escape(damaged[1])}-*"):
+            entry.unlink(missing_ok=True)
+    else:
+        print(warnings.formatwarning(message, category, where[0], where[1]), end="", file=sys.stderr)
 
 
 def run_fit(fit: Callable[[], "Result"], *, as_json: bool) -> None:
@@ -66,6 +101,10 @@ def run_fit(fit: Callable[[], "Result"], *, as_json: bool) -> None:
     except ConvergenceError as error:
         if as_json and error.result is not None:
             print(dumps(error.result))
+        raise
+    except WriteError as error:
+        if error.result is not None:
+            print(dumps(error.result) if as_json else error.result, flush=True)
         raise
     print(dumps(result) if as_json else result, flush=True)
     if failures := result.failures:

@@ -79,8 +79,9 @@ class Checkpoints:
     def save(self, key: Any, arrays: Arrays) -> None:
         if (path := self._path(key)) is None:
             return
-        write_text(path.with_name("subject.json"), json.dumps({"format": FORMAT, "subject": self._subject}))
-        with atomic_path(path) as scratch:
+        subject = json.dumps({"format": FORMAT, "subject": self._subject})
+        write_text(path.with_name("subject.json"), subject, overwrite=True)
+        with atomic_path(path, overwrite=True, private=True) as scratch:
             np.savez(scratch, *arrays)
 
     def once(self, key: Any, compute: Callable[[], Arrays]) -> Arrays:

@@ -80,14 +80,14 @@ class RegisterSimulation(Simulation):
                 advance(len(people))
         vars(self)["_counts"] = counts
 
-    def _writers(self) -> dict[str, Callable[[Path], None]]:
+    def _writers(self) -> dict[str, Callable[..., None]]:
         return {
             f"data.{self._format}": self._write_data,
             "spec.toml": partial(write_text, text=self.spec.to_toml()),
         }
 
-    def _write_data(self, path: Path) -> None:
-        with table_writer(path) as append:
+    def _write_data(self, path: Path, overwrite: bool) -> None:
+        with table_writer(path, overwrite=overwrite) as append:
             for batch in self._batches():
                 append(batch)
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from popest_jax.results.estimate import Estimate
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from popest_jax.results.result import Estimate
 
 Draw = Callable[["Axes"], object]
 
@@ -39,6 +39,7 @@ def _style() -> AbstractContextManager[Any]:
 
 
 def draw(plot: Draw, ax: "Axes | None") -> "Figure":
+    """Draw on `ax`, or on a new figure, and return the figure."""
     with _style():
         if ax is None:
             from matplotlib import pyplot
@@ -69,12 +70,13 @@ def panels(
     assert place is not None, "plots with several panels need axes made by subplots()"
     ax.remove()
     made: list[Axes] = []
-    for cell in place.subgridspec(rows, columns, height_ratios=heights):  # pyright: ignore[reportGeneralTypeIssues]
-        made.append(figure.add_subplot(cell, sharex=made[0] if sharex and made else None))
+    grid = place.subgridspec(rows, columns, height_ratios=heights)
+    for cell in range(rows * columns):
+        made.append(figure.add_subplot(grid[cell], sharex=made[0] if sharex and made else None))
     return made
 
 
-def draw_intervals(ax: "Axes", estimates: Mapping[str, "Estimate"], label: str) -> None:
+def draw_intervals(ax: "Axes", estimates: Mapping[str, Estimate], label: str) -> None:
     """One row per name: a dot on its interval. An arrow marks an interval with no upper limit."""
     triples = [(value.estimate, value.lower, value.upper) for value in estimates.values()]
     point, lower, upper = np.array(triples, dtype=float).reshape(-1, 3).T

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from popest_jax.files import PathLike, claim_files, write_text
+from popest_jax.files import PathLike, check_folder, write_text
 from popest_jax.results.strict_json import dumps, to_json_types
 from popest_jax.tables import write_table
 
@@ -24,18 +24,24 @@ class Simulation:
     truth: Mapping[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
+        """The truth, as `truth.json` holds it."""
         return to_json_types({"format": FORMAT, "family": self.family, "truth": self.truth})
 
-    def write(self, folder: PathLike | None) -> Self:
-        """Write the data and `truth.json` into a folder, if one is given."""
+    def write(self, folder: PathLike | None, overwrite: bool = False) -> Self:
+        """Write the data and `truth.json` into a folder, if one is given.
+
+        Args:
+            overwrite: replace files that this product did not write, or that have changed since.
+        """
         if folder is not None:
             folder, writers = Path(folder).expanduser(), self._writers()
-            names = {*writers, "truth.json"}
-            earlier = claim_files(folder, "truth.json", names)
+            names = sorted({*writers, "truth.json"})
+            check_folder(folder, names, overwrite=overwrite)
             for name, write in writers.items():
-                write(folder / name)
-            write_text(folder / "truth.json", dumps(self.to_dict() | {"files": sorted(names | earlier)}))
+                write(folder / name, overwrite=overwrite)
+            write_text(folder / "truth.json", dumps(self.to_dict() | {"files": names}), overwrite=overwrite)
         return self
 
-    def _writers(self) -> dict[str, Callable[[Path], None]]:
+    def _writers(self) -> dict[str, Callable[..., None]]:
+        """For each file, what writes it: `write(path, overwrite=...)`."""
         return {"data.csv": partial(write_table, self.data)}

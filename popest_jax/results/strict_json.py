@@ -16,6 +16,7 @@ def flat(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def to_json_types(value: Any) -> Any:
+    """Any value as dicts, lists, text, finite numbers and None."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if value is None or value is pd.NA or value is pd.NaT:
@@ -38,4 +39,5 @@ def to_json_types(value: Any) -> Any:
 
 
 def dumps(value: Any) -> str:
+    """Any value as JSON text."""
     return json.dumps(to_json_types(value), indent=1, allow_nan=False)

@@ -5,14 +5,15 @@ import re
 import shutil
 import textwrap
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
+from popest_jax.errors import first_few
+from popest_jax.results.estimate import format_number
+from popest_jax.results.record import Record
 from popest_jax.results.strict_json import flat, to_json_types
-
-if TYPE_CHECKING:
-    from popest_jax.results.result import Result
+from popest_jax.tables.roles import UNUSED
 
 NOT_CONVERGED = "NOT CONVERGED: the figures below are for diagnosis only."
 PRINTED_ROWS = 60
@@ -21,18 +22,8 @@ _MANY_ESTIMATES = 20
 _YEAR_COLUMNS = ("time", "year")
 
 
-def format_number(value: float | None) -> str:
-    """About four significant digits, but never fewer than the whole part."""
-    if value is None or math.isnan(value):
-        return "-"
-    if math.isinf(value):
-        return "unbounded"
-    if 1000 <= abs(value) < 1e15:
-        return f"{value:,.0f}"
-    return f"{value + 0.0:.4g}"
-
-
 def format_cell(value: Any, column: str = "") -> str:
+    """One value as text; the `column` says whether it is a year or a criterion."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int | float):
@@ -63,6 +54,7 @@ def format_table(frame: pd.DataFrame, most: int) -> tuple[list[str], list[list[s
 
 
 def render_table(frame: pd.DataFrame, most: int = PRINTED_ROWS) -> str:
+    """The first rows, in aligned columns."""
     header, rows, numeric = format_table(frame, most)
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [
@@ -78,15 +70,23 @@ def render_table(frame: pd.DataFrame, most: int = PRINTED_ROWS) -> str:
 
 
 def title(name: str) -> str:
+    """A table's or a plot's name as a heading."""
     return name.replace("_", " ").capitalize()
 
 
-def estimates_lead(result: "Result") -> bool:
+def what_was_read(result: Record) -> str:
+    """The line under the headline, by which a reader can see that the file was understood."""
+    unused = [name for name, role in result.columns.items() if role == UNUSED]
+    read = f"Read: {result.read.rstrip('.')}." if result.read else ""
+    return f"{read} Not used: {first_few(unused, limit=12)}.".strip() if unused else read
+
+
+def estimates_lead(result: Record) -> bool:
     """A long list of coefficients would bury the tables that hold the answer."""
     return len(result.estimates) <= _MANY_ESTIMATES or not result.shown
 
 
-def model_facts(result: "Result") -> dict[str, str]:
+def model_facts(result: Record) -> dict[str, str]:
     """The parts of the model that are set, and how well it fits."""
     fit = {"log_likelihood": result.log_likelihood, "parameters": result.n_parameters, "aic": result.aic}
     cells = {}
@@ -97,7 +97,7 @@ def model_facts(result: "Result") -> dict[str, str]:
     return {name: cell for name, cell in cells.items() if cell not in ("-", "none", "")}
 
 
-def all_notes(result: "Result") -> list[str]:
+def all_notes(result: Record) -> list[str]:
     """The result's notes, and each group's under the names of the groups that share it."""
     owners: dict[str, list[str]] = {}
     for name, group in result.groups.items():
@@ -111,7 +111,8 @@ def all_notes(result: "Result") -> list[str]:
     return [*result.notes, *shared]
 
 
-def render(result: "Result") -> str:
+def render(result: Record) -> str:
+    """The whole result, as the command prints it."""
     width = min(shutil.get_terminal_size((100, 24)).columns, 110)
 
     def wrap(sentence: str, bullet: str = "") -> str:
@@ -121,7 +122,7 @@ def render(result: "Result") -> str:
         )
 
     blocks = [] if result.converged or result.failures else [NOT_CONVERGED]
-    blocks.append(wrap(result.headline))
+    blocks.append("\n".join(wrap(line) for line in (result.headline, what_was_read(result)) if line))
     estimates = [render_table(summary, most=1000)] if len(summary := result.summary()) else []
     shown = [f"{title(name)}\n{render_table(result.tables[name])}" for name in result.shown]
     blocks += estimates + shown if estimates_lead(result) else shown + estimates

@@ -1,4 +1,4 @@
-"""Find the table inside a text file or a sheet: its separator, its header and its last row."""
+"""Find the table inside a text file or a sheet: its separator and its header."""
 
 import csv
 import io
@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,10 +18,32 @@ SAMPLE_ROWS = 200
 # The comma comes late because it also serves as a decimal mark.
 _SEPARATORS = ("\t", ";", "|", ",")
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
-_FOOTER = re.compile(r"(?i)(#|\*|```|(grand )?(totals?|sum)\W*$|(sources?|notes?)\s*:)")
+
+
+class Unreadable(NamedTuple):
+    """A cell whose value cannot be told, with the cause and the remedy."""
+
+    row: int
+    column: int
+    cause: str
+
+
+class Grid(NamedTuple):
+    """Cells as text, indexed by row number; their header, if any; and the decimal mark of the format."""
+
+    body: pd.DataFrame
+    header: list[str] | None
+    decimal: str | None
+    unreadable: Sequence[Unreadable] = ()
+
+
+def numbered(width: int) -> list[str]:
+    """Names for columns that have none."""
+    return [f"column {place + 1}" for place in range(width)]
 
 
 def split_sample(text: str, separator: str) -> list[list[str]]:
+    """The first rows, as trimmed cells."""
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     return [[cell.strip() for cell in row] for row in islice(rows, SAMPLE_ROWS)]
 
@@ -48,38 +71,67 @@ def find_separator(text: str) -> str:
     return best
 
 
-def find_header(rows: Sequence[Sequence[str]]) -> int:
-    """The index of the first row that names every column in common use. Rows above it are titles."""
+def find_header(rows: Sequence[list[str]]) -> tuple[list[str] | None, int]:
+    """The columns' names, or None if the table starts with data, and the index of the first row of data."""
+    top = _first_full_row(rows)
+    if _is_data(rows[top], [row for row in rows[top + 1 :] if any(row)]):
+        return None, top
+    has_colons = all(cell.endswith(":") for cell in rows[top] if cell)
+    return [cell.removesuffix(":").strip() if has_colons else cell for cell in rows[top]], top + 1
+
+
+def _first_full_row(rows: Sequence[list[str]]) -> int:
+    """The first row that fills every column in common use. Rows above it are titles."""
     filled = [{column for column, cell in enumerate(row) if cell} for row in rows]
     usage = Counter(column for columns in filled for column in columns)
     most = max(usage.values(), default=0)
     common = {column for column, count in usage.items() if 3 * count > most}
-    if len(common) > 2:
-        common.discard(min(common))  # R and pandas leave their row labels unnamed.
     for index, columns in enumerate(filled):
-        first = rows[index][min(columns)] if columns else ""
-        if not columns or first.endswith(":") or (first.startswith("#") and len(columns) == 1):
+        cells = [cell for cell in rows[index] if cell]
+        is_label = (
+            len(cells) < 3 and _kind(cells[-1] if cells else "") != "text"
+        )  # As in `Exported: 2020-05-01`.
+        if not cells or (
+            cells[0].endswith(":") and (is_label or (len(cells) < 3 and not cells[-1].endswith(":")))
+        ):
+            continue
+        if len(cells) == 1 and (cells[0].endswith(":") or cells[0].startswith("#")):
             continue
         # With one column, only the gap below it tells a title from the header.
         below = rows[index + 2] if index + 2 < len(rows) and not filled[index + 1] else []
         is_title = len(usage) == 1 and any(
             cell[:1].isalpha() and not re.search(r"\d", cell) for cell in below
         )
-        if columns >= common and not is_title:
+        # R and pandas leave their row labels unnamed, and people their columns of remarks.
+        unnamed = common - columns
+        following = next((row for row in rows[index + 1 :] if any(row)), [])
+        is_over_data = any(_kind(cell) != "text" for cell in following if cell) and 2 * len(columns) >= len(
+            common
+        )
+        is_header = not unnamed or (len(common) > 2 and unnamed == {min(common)}) or is_over_data
+        if is_header and not is_title:
             return index
     return next((index for index, columns in enumerate(filled) if columns), 0)
 
 
-def footer_length(body: pd.DataFrame) -> int:
-    """How many of the last rows are a total or a remark. The index of `body` is the file's row numbers."""
-    length = 0
-    for position in range(len(body) - 1, max(len(body) - 10, 0), -1):
-        cells = [str(cell) for cell in body.iloc[position]]
-        texts = [cell for cell in cells if cell]
-        column = body.iloc[:, cells.index(texts[0])]
-        after_gap = body.index[position] - body.index[position - 1] > 1
-        is_remark = after_gap and len(texts) == 1 < len(cells) and len(texts[0].split()) > 2
-        if not (is_remark or _FOOTER.match(texts[0])) or np.count_nonzero(column == texts[0]) > 1:
-            break
-        length += 1
-    return length
+def _kind(cell: str) -> str:
+    if any(not np.isnat(parse_dates(pd.Index([cell]), order)[0]) for order in ("dmy", "mdy")):
+        return "date"
+    return "number" if _NUMBER.fullmatch(cell) else "text"
+
+
+def _is_data(top: list[str], below: list[list[str]]) -> bool:
+    """Whether each cell of the top row is like those under it. Lists may be named 1, 2 and 3."""
+    if not below or not any(re.search(r"\d", cell) for cell in top):
+        return False
+    if len(top) > 2 and all(map(str.isdecimal, top)) and (np.diff(np.array(top, float)) == 1).all():
+        return False
+    for place, cell in enumerate(top):
+        column = [row[place] for row in below if place < len(row)]
+        is_history = "0" in cell and len(cell) > 2 and {len(other) for other in column} == {len(cell)}
+        is_alike = (
+            bool(column) and not set(column) <= {"0", "1", ""} and _kind(cell) == _kind(column[0]) != "text"
+        )
+        if not (cell in ("0", "1", "") or cell in column or is_history or is_alike):
+            return False
+    return True

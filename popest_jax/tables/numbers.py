@@ -29,3 +29,14 @@ def parse_numbers(spellings: pd.Index, decimal: str) -> Float[np.ndarray, " spel
     plain = plain.str.replace(decimal, ".")
     values = plain.where(plain.str.count(r"\.") < 2).astype(float).to_numpy()
     return np.where(np.isfinite(values), values, np.nan)
+
+
+def parse_ranges(
+    spellings: pd.Index,
+) -> tuple[Float[np.ndarray, " spelling"], Float[np.ndarray, " spelling"]]:
+    """The limits of each suppressed count, such as `<5`, `<=4` or `1-4`, and NaN for any other spelling."""
+    pattern = r"^(?:(?P<below><)|<=|\u2264|(?P<low>[0-9]+)\s*(?:-|\u2013|to))\s*(?P<high>[0-9]+)$"
+    parts = pd.Series(narrowed(spellings.astype("str")), dtype=object).str.extract(pattern)
+    low = parts["low"].astype(float).fillna(0).to_numpy()
+    high = (parts["high"].astype(float) - parts["below"].notna()).to_numpy()
+    return np.where(low <= high, low, np.nan), np.where(low <= high, high, np.nan)

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from popest_jax.errors import InputError, first_few, unknown
 from popest_jax.tables.dates import DATE_ORDERS, parse_dates
-from popest_jax.tables.numbers import MISSING, narrowed, parse_numbers
+from popest_jax.tables.numbers import MISSING, narrowed, parse_numbers, parse_ranges
 
 _YES = ("1", "yes", "y", "true", "t", "x", "\u2713", "\u2714")
 _NO = ("0", "no", "n", "false", "f")
@@ -56,7 +56,16 @@ def as_text(values: pd.Series) -> pd.Categorical:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """Columns may be named in any letter case. The index of `frame` holds the file's row numbers."""
+    """A file's rows. Columns may be named in any letter case.
+
+    Attributes:
+        frame: the cells, indexed by the file's row numbers.
+        digest: the SHA-256 of the input.
+        notes: what reading left out, and why.
+        decimal: the mark that the user named. `usual_decimal` is the one that the format implies.
+        has_header: if not, the columns are `column 1`, `column 2` and so on.
+        unused: the columns that the user set aside, which `frame` no longer holds.
+    """
 
     frame: pd.DataFrame
     name: str
@@ -65,6 +74,8 @@ class Table:
     decimal: str | None = None
     usual_decimal: str | None = None
     date_order: str | None = None
+    has_header: bool = True
+    unused: tuple[str, ...] = ()
     _parsed: dict[tuple[str, str], np.ndarray] = dataclasses.field(
         default_factory=dict, init=False, repr=False
     )
@@ -175,6 +186,11 @@ class Table:
         is_date = any(not np.isnat(parse_dates(spellings[:100], order)).any() for order in DATE_ORDERS)
         return "date" if is_date else "text"
 
+    def is_code(self, name: str) -> bool:
+        """Whether some cell is digits with a leading zero, such as `0180`, which no measurement has."""
+        is_text = self._values(name).dtype == "category"
+        return is_text and bool(self.spelt(name).spellings.str.fullmatch(r"0[0-9]+").any())
+
     def indicators(self, name: str) -> Bool[np.ndarray, " row"]:
         """1/0, yes/no, TRUE/FALSE or x/empty. An empty cell means no only where no cell says no."""
         values = self._values(name)
@@ -207,6 +223,16 @@ class Table:
         if not negative and (values < 0).any():
             raise self.fault(name, values < 0, "is negative", "Counts must be zero or more.")
         return values
+
+    def count_ranges(self, name: str) -> tuple[Float[np.ndarray, " row"], Float[np.ndarray, " row"]]:
+        """The least and the most that each count can be. They differ where it is suppressed, as in `<5`."""
+        if self._values(name).dtype != "category":
+            return self.counts(name), self.counts(name)
+        codes, spellings = self.spelt(name)
+        low, high = (limit[codes] for limit in parse_ranges(spellings))
+        exact = np.isnan(high)
+        low[exact] = high[exact] = self.take(exact).counts(name)
+        return low, high
 
     def dates(self, name: str) -> Shaped[np.ndarray, " row"]:
         """datetime64 values, with NaT where one is missing, read by the one order that fits them all."""

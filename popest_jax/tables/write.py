@@ -17,6 +17,7 @@ _FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 
 
 def as_spreadsheet_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """The table with midnights as plain dates, and with no text that a spreadsheet would run."""
     frame = frame.set_axis(
         frame.columns.astype("str").str.replace(_FORMULA_START, r"'\1", regex=True), axis=1
     )
@@ -31,8 +32,10 @@ def as_spreadsheet_text(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 @contextmanager
-def table_writer(path: PathLike) -> Iterator[Callable[[pd.DataFrame], None]]:
-    """Yield `append(frame)`. The suffix picks the format, and the file appears only once it is complete."""
+def table_writer(
+    path: PathLike, *, overwrite: bool = False, private: bool = False
+) -> Iterator[Callable[[pd.DataFrame], None]]:
+    """Yield `append(frame)`. The suffix picks the format; the options are those of `atomic_path`."""
     import pyarrow as pa
     from pyarrow import csv, parquet
 
@@ -42,7 +45,7 @@ def table_writer(path: PathLike) -> Iterator[Callable[[pd.DataFrame], None]]:
     is_parquet = name.endswith(".parquet")
     # Trying a dictionary on ids and probabilities doubles the time, and the file is no smaller.
     open_writer = partial(parquet.ParquetWriter, use_dictionary=False) if is_parquet else csv.CSVWriter  # pyright: ignore[reportPrivateImportUsage]
-    with atomic_path(path) as scratch, ExitStack() as stack:
+    with atomic_path(path, overwrite=overwrite, private=private) as scratch, ExitStack() as stack:
         stream = stack.enter_context(
             gzip.open(scratch, "wb", 3) if name.endswith(".gz") else scratch.open("wb")  # noqa: SIM115
         )
@@ -64,6 +67,9 @@ def table_writer(path: PathLike) -> Iterator[Callable[[pd.DataFrame], None]]:
                 writing.result()
 
 
-def write_table(frame: pd.DataFrame, path: PathLike) -> None:
-    with table_writer(path) as append:
+def write_table(
+    frame: pd.DataFrame, path: PathLike, *, overwrite: bool = False, private: bool = False
+) -> None:
+    """Write a whole table through `table_writer`."""
+    with table_writer(path, overwrite=overwrite, private=private) as append:
         append(frame)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from popest_jax import InputError
-from popest_jax.tables import formats, read_table
+from popest_jax.tables import limits, read_table
 
 CLEAN = "region,date,share,seen,cases\nMünchen,2020-03-13,0.5,1,1200\nNA,2020-04-01,1.25,0,34\n"
 FRAME = pd.DataFrame(
@@ -192,7 +192,7 @@ def test_damaged_files(read, name):
 
 
 def test_size_limit_holds_for_archives_too(read, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 1000)
     for content, name in [(b"1,2\n" * 500, "a.csv"), (gzip.compress(b"1,2\n" * 500), "a.csv.gz")]:
         with pytest.raises(InputError, match="limit"):
             read(content, name)

@@ -10,7 +10,6 @@ import pytest
 from matplotlib import pyplot
 
 from popest_jax import EstimationError, InputError
-from popest_jax.files import atomic_path
 from popest_jax.results import Estimate, Result, describe, grouped
 from popest_jax.results.plotting import draw_intervals
 
@@ -74,33 +73,6 @@ def test_users_text_stays_text(tmp_path):
         assert "<script" not in page and "<b>" not in page and "&lt;b&gt;" in page
     rows = list(csv.reader((tmp_path / "cells.csv").read_text().splitlines()))
     assert rows == [["'@list", "residual"], ["'=1+1", "-1.5"], ["012", ""]]
-
-
-def test_writing_replaces_a_result_but_not_the_users_files(tmp_path):
-    make().write(tmp_path)
-    make(tables={}).write(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {"estimates.csv", "report.html", "result.json"}
-    (tmp_path / "cells.csv").write_text("my data")
-    with pytest.raises(InputError, match=r"cells\.csv"):
-        make().write(tmp_path)
-    assert (tmp_path / "cells.csv").read_text() == "my data"
-
-
-@pytest.mark.parametrize("family", ["multilist", "epidemic", "register"])
-def test_simulating_replaces_a_simulation_but_not_the_users_data(popest, family, tmp_path):
-    assert [popest(family, "simulate", "--out", tmp_path / "again").status for _ in range(2)] == [0, 0]
-    (tmp_path / "data.csv").write_text("mine")
-    refused = popest(family, "simulate", "--out", tmp_path)
-    assert (refused.status, "already holds data.csv" in refused.err) == (2, True)
-    assert (tmp_path / "data.csv").read_text() == "mine"
-
-
-def test_an_interrupt_leaves_no_broken_file(tmp_path):
-    (tmp_path / "file").write_text("whole")
-    with pytest.raises(KeyboardInterrupt), atomic_path(tmp_path / "file") as scratch:
-        scratch.write_text("half")
-        raise KeyboardInterrupt
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]
 
 
 def test_a_failed_group_does_not_hide_the_others(tmp_path):

@@ -4,16 +4,17 @@ import base64
 import functools
 from typing import TYPE_CHECKING
 
-import jinja2
-
 from popest_jax.results import plotting, strict_json, text
+from popest_jax.results.record import Record
 
 if TYPE_CHECKING:
-    from popest_jax.results.result import Result
+    import jinja2
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _template(name: str) -> "jinja2.Template":
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("popest_jax.results"),
         autoescape=True,
@@ -21,17 +22,16 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(text=text)  # pyright: ignore[reportArgumentType]
-    return environment
+    return environment.get_template(name, globals={"text": text})
 
 
-def render_page(result: "Result") -> str:
+def render_page(result: Record) -> str:
+    """The report, with its plots inside it."""
     images = {name: base64.b64encode(plotting.to_png(plot)).decode() for name, plot in result.plots.items()}
     provenance = strict_json.dumps(result.provenance)
-    return (
-        _environment().get_template("page.html").render(result=result, images=images, provenance=provenance)
-    )
+    return _template("page.html").render(result=result, images=images, provenance=provenance)
 
 
-def render_fragment(result: "Result") -> str:
-    return _environment().get_template("fragment.html").render(result=result)
+def render_fragment(result: Record) -> str:
+    """What a notebook shows."""
+    return _template("fragment.html").render(result=result)
