@@ -3,8 +3,9 @@
 import functools
 import importlib
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -18,6 +19,7 @@ Item = TypeVar("Item")
 Output = TypeVar("Output")
 
 _CPU_BATCH_BYTES = 256 * 2**20
+_THREAD = threading.local()
 
 
 @functools.cache
@@ -43,6 +45,7 @@ def in_float64(function: Callable[Arguments, Output]) -> Callable[Arguments, Out
 
 
 def has_float64() -> bool:
+    """Whether JAX now computes in float64."""
     return jax.dtypes.canonicalize_dtype(float) == "float64"
 
 
@@ -70,10 +73,12 @@ class Setting(NamedTuple):
 
     @classmethod
     def current(cls) -> "Setting":
+        """The setting of the calling thread."""
         chosen = jax.config.values["jax_default_device"]
         return cls(has_float64(), getattr(chosen, "platform", chosen), getattr(chosen, "id", None))
 
     def devices(self) -> list[Any]:
+        """The devices that this setting allows."""
         return [one for one in jax.local_devices(backend=self.platform) if self.device_id in (None, one.id)]
 
     def call(self, function: Callable[[Item], Output], item: Item, turn: int = 0) -> Output:
@@ -101,16 +106,34 @@ def preferring_cpu() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads that Ctrl-C does not wait for. They give up at their next `stop_if_interrupted`."""
+    interrupted = threading.Event()
+    signals = (*getattr(_THREAD, "signals", ()), interrupted)
+    pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_THREAD, "signals", signals))
+    try:
+        yield pool
+    except KeyboardInterrupt:
+        interrupted.set()
+        raise
+    finally:
+        pool.shutdown(wait=not interrupted.is_set(), cancel_futures=True)
+
+
+def stop_if_interrupted() -> None:
+    """For long work in a `thread_pool` to call between its steps: only the main thread hears Ctrl-C."""
+    if any(signal.is_set() for signal in getattr(_THREAD, "signals", ())):
+        raise CancelledError
+
+
 def thread_map(function: Callable[[Item], Output], items: Iterable[Item]) -> Iterator[Output]:
     """Yield `function(item)` in order, computed on all cores: a `vmap` of a loop uses only one.
 
     `function` should wait for its own result, for instance by returning NumPy.
     """
-    pool = ThreadPoolExecutor(core_count())
-    try:
+    with thread_pool(core_count()) as pool:
         yield from pool.map(functools.partial(Setting.current().call, function), items)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def batch_size(bytes_per_item: float, most: int) -> int:

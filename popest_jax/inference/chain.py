@@ -16,6 +16,7 @@ from numpyro.infer import hmc_util
 
 from popest_jax.inference.kernels import one_kernel
 from popest_jax.inference.mixture import Mixture
+from popest_jax.runtime import stop_if_interrupted
 
 LogDensity = Callable[[Float[Array, " parameter"], Any], Float[Array, ""]]
 
@@ -45,6 +46,7 @@ class Stretch(NamedTuple):
     positions: Float[np.ndarray, "*chain draw parameter"]
     log_density: Float[np.ndarray, "*chain draw"]
     diverging: Bool[np.ndarray, "*chain draw"]
+    energy: Float[np.ndarray, "*chain draw"]
     transitions: Any
     divergences: Any
     gradients: Any
@@ -70,6 +72,7 @@ def run_chain(
     whitening = np.linalg.inv(tuning.factor)
     z, pieces = whitening @ (start - tuning.centre), []
     for moving in np.split(is_nuts, range(_BUFFER - 1, len(is_nuts), _BUFFER - 1)):
+        stop_if_interrupted()
         # Each turn has a momentum or, for a jump, an offer. The first jumps to where the chain already is.
         vectors, bars = np.zeros((_BUFFER, len(z))), np.full(_BUFFER, -np.inf)
         trees, jumps = np.flatnonzero(moving) + 1, np.flatnonzero(~moving) + 1
@@ -84,14 +87,19 @@ def run_chain(
         rows, step_size = _compiled(
             log_density, fused, data, tuning, vectors, bars, key, len(moving) + 1, adapt
         )
-        pieces.append(np.asarray(rows)[1 : len(moving) + 1])
-        z, tuning = pieces[-1][-1, 3:], tuning._replace(step_size=float(step_size))
+        pieces.append(np.array(rows)[1 : len(moving) + 1])
+        # A jump has no momentum, so its energy takes one from the distribution that NUTS would draw it from.
+        kinetic = np.random.default_rng(key).chisquare(len(z), len(jumps)) / 2
+        pieces[-1][~moving, 3] = pieces[-1][~moving, 0] + kinetic
+        z, tuning = pieces[-1][-1, 4:], tuning._replace(step_size=float(step_size))
     rows = np.concatenate(pieces)
     kept, diverged = rows[turns - 1 :: turns], rows[:, 1].reshape(draws, turns)
-    positions = tuning.centre + np.einsum("pq,dq->dp", tuning.factor, kept[:, 3:])
+    positions = tuning.centre + np.einsum("pq,dq->dp", tuning.factor, kept[:, 4:])
     jump_rate = np.count_nonzero(np.diff(rows[:, 0])[~is_nuts[1:]]) / max(np.count_nonzero(~is_nuts), 1)
     counts = (is_nuts.sum(), diverged.sum(), rows[:, 2].sum())
-    return Stretch(positions, -kept[:, 0], diverged.max(1) > 0, *counts, jump_rate, tuning.step_size)
+    return Stretch(
+        positions, -kept[:, 0], diverged.max(1) > 0, kept[:, 3], *counts, jump_rate, tuning.step_size
+    )
 
 
 def lowered(log_density: LogDensity, data: Any, tuning: Tuning, *, fused: bool = False) -> jax.stages.Lowered:
@@ -115,7 +123,7 @@ def _turns(
     length: int,
     adapt: bool,
 ) -> tuple[Float[Array, "turn column"], Float[Array, ""]]:
-    """Rows of (potential, diverged, gradients, *z), and the adapted step size.
+    """Rows of (potential, diverged, gradients, energy, *z), and the adapted step size.
 
     A jump is taken if its log acceptance ratio clears its bar. A turn whose bar is NaN is a NUTS transition.
     """
@@ -150,11 +158,13 @@ def _turns(
             taken = moving | (state[1] - reached[1] + here - there > bars[index])
             reached = jax.tree.map(partial(jnp.where, taken), reached, state)
         updated = average(tuning.target_acceptance - tree.sum_accept_probs / tree.num_proposals, averaging)
-        facts = jnp.array([reached[1], moving & tree.diverging, tree.num_proposals], z.dtype)
+        facts = jnp.array(
+            [reached[1], moving & tree.diverging, tree.num_proposals, tree.z_proposal_energy], z.dtype
+        )
         rows = jax.lax.dynamic_update_index_in_dim(rows, jnp.concatenate([facts, reached[0]]), index, 0)
         return reached, jax.tree.map(partial(jnp.where, moving), updated, averaging), rows
 
-    rows = jnp.zeros((len(vectors), 3 + vectors.shape[1]), vectors.dtype)
+    rows = jnp.zeros((len(vectors), 4 + vectors.shape[1]), vectors.dtype)
     averaging = begin_averaging(jnp.log(tuning.step_size))  # pyright: ignore[reportArgumentType]
     _, averaging, rows = jax.lax.fori_loop(0, length, turn, (unevaluated(0), averaging, rows))
     return rows, jnp.where(adapt, jnp.exp(averaging[1]), tuning.step_size)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import fft, special
 
+from popest_jax.inference.quantiles import quantiles
 from popest_jax.results import Estimate
 
 Chains = Float[np.ndarray, "chain draw"]
@@ -22,6 +23,8 @@ MOST_DIVERGENT_SHARE = 0.01
 
 
 class Mixing(NamedTuple):
+    """How well the chains of one quantity agree, and how many independent draws they are worth."""
+
     r_hat: float
     ess: float
 
@@ -41,10 +44,7 @@ def mixing(draws: Chains) -> Mixing | None:
 
 def summarise(draws: Float[np.ndarray, "*sample"], level: float, found: Mixing | None = None) -> Estimate:
     """The median and the central interval, with the mean and any diagnostics."""
-    tail = (1 - level) / 2
-    # Interpolating between infinite draws would give NaN.
-    method = "linear" if np.isfinite(draws).all() else "nearest"
-    lower, median, upper = map(float, np.quantile(draws, [tail, 0.5, 1 - tail], method=method))
+    lower, median, upper = map(float, quantiles(np.ravel(draws), np.array([1 - level, 1, 1 + level]) / 2))
     with np.errstate(over="ignore", invalid="ignore"):
         mean = float(np.mean(draws))
     return Estimate(median, lower, upper, mean=mean, **(found._asdict() if found else {}))

@@ -4,7 +4,7 @@ Each `update` takes the `information` matrix, if the objective gives one, and th
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,11 @@ Vector = Float[Array, " parameter"]
 Matrix = Float[Array, "parameter parameter"]
 Mask = Bool[Array, " parameter"]
 Direction = optax.GradientTransformationExtraArgs
+
+
+def _direction(init: Callable[..., Any], update: Callable[..., Any]) -> Direction:
+    # optax's protocol cannot say that an update needs certain extra arguments.
+    return Direction(init, cast(optax.TransformUpdateExtraArgsFn, update))
 
 
 def _equilibrated(information: Matrix, free: Mask) -> tuple[Matrix, Vector]:
@@ -60,7 +65,7 @@ def scoring(factorise: Callable[[Matrix, Mask], tuple[Matrix, Vector]]) -> Direc
         factor, scale = factorise(information, free)
         return scale * cho_solve((factor, True), scale * gradient), state
 
-    return Direction(optax.init_empty_state, update)  # pyright: ignore[reportArgumentType]
+    return _direction(optax.init_empty_state, update)
 
 
 def newton() -> Direction:
@@ -74,7 +79,7 @@ def newton() -> Direction:
         along = vectors.T @ (scale * gradient) / jnp.maximum(jnp.abs(values), _floor(scaled))
         return scale * (vectors @ along), state
 
-    return Direction(optax.init_empty_state, update)  # pyright: ignore[reportArgumentType]
+    return _direction(optax.init_empty_state, update)
 
 
 def lbfgs(memory: int = 20) -> Direction:
@@ -86,7 +91,7 @@ def lbfgs(memory: int = 20) -> Direction:
         convex = jnp.vdot(position - state.params, -gradient - state.updates) > 0
         state = optax.tree.where(convex, state, inner.init(position))
         step, new_state = inner.update(-gradient, state, position)
-        return jnp.where(state.count == 0, gradient, -step), new_state  # pyright: ignore
+        return jnp.where(state.count == 0, gradient, -cast(Vector, step)), new_state
 
     def update(
         gradient: Vector, state: Any, params: Vector, *, information: Matrix | None, free: Mask
@@ -98,7 +103,7 @@ def lbfgs(memory: int = 20) -> Direction:
         step, state = plain(solve_triangular(factor, scale * gradient, lower=True), state, position)
         return scale * solve_triangular(factor, step, lower=True, trans=1), state
 
-    return Direction(inner.init, update)  # pyright: ignore[reportArgumentType]
+    return _direction(inner.init, update)
 
 
 FISHER_SCORING = scoring(_cholesky)

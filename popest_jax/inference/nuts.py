@@ -13,6 +13,7 @@ from popest_jax.errors import ConvergenceError
 from popest_jax.inference import diagnostics
 from popest_jax.inference.chain import LogDensity, Stretch, Tuning, lowered, run_chain
 from popest_jax.inference.laplace import Laplace, laplace
+from popest_jax.inference.matrices import floored_eigh
 from popest_jax.inference.mixture import resembling
 from popest_jax.options import CHAINS, DRAWS, SEED
 from popest_jax.progress import progress
@@ -49,6 +50,7 @@ class Posterior:
     positions: Positions
     log_density: diagnostics.Chains
     diverging: np.ndarray
+    energy: diagnostics.Chains
     values: Mapping[str, diagnostics.Chains]
     mixing: Mapping[str, diagnostics.Mixing]
     problem: str | None
@@ -59,6 +61,7 @@ class Posterior:
 
     @property
     def converged(self) -> bool:
+        """Whether R-hat, the effective sample size and the divergences all pass."""
         return self.problem is None
 
     def estimates(self, level: float) -> dict[str, Estimate]:
@@ -70,7 +73,8 @@ class Posterior:
 
     def draws(self) -> dict[str, np.ndarray]:
         """For `Result.posterior`."""
-        return {**self.values, "sample_stats/diverging": self.diverging, "sample_stats/lp": self.log_density}
+        stats = {"diverging": self.diverging, "lp": self.log_density, "energy": self.energy}
+        return {**self.values, **{f"sample_stats/{name}": values for name, values in stats.items()}}
 
     def details(self) -> dict[str, Any]:
         """For `Result.details`."""
@@ -84,6 +88,7 @@ class Posterior:
         return {"sampler": {"chains": chains, "draws": draws, **facts}}
 
     def notes(self) -> list[str]:
+        """For `Result.notes`."""
         if not self.divergences:
             return []
         return [
@@ -227,8 +232,8 @@ def compiler(log_density: LogDensity, data: Any, size: int, *, fused: bool = Fal
 def _square_root(covariance: Float[np.ndarray, "parameter parameter"]) -> np.ndarray:
     # By way of the correlations, since the scales can differ by many orders of magnitude.
     scale = np.sqrt(np.diagonal(covariance))
-    values, vectors = np.linalg.eigh(covariance / np.outer(scale, scale))
-    return scale[:, None] * vectors * np.sqrt(np.maximum(values, 1e-14))
+    values, vectors = floored_eigh(covariance / np.outer(scale, scale), 1e-14)
+    return scale[:, None] * vectors * np.sqrt(values)
 
 
 def _rewhitened(tuning: Tuning, positions: Positions) -> Tuning:
@@ -256,6 +261,7 @@ def _judged(kept: Stretch, quantities: Quantities, thinning: int, gradients: int
         kept.positions,
         kept.log_density,
         kept.diverging,
+        kept.energy,
         values,
         mixing,
         problem,

@@ -25,16 +25,17 @@ class Uncertainty(NamedTuple):
 
     @property
     def undetermined(self) -> Bool[np.ndarray, " parameter"]:
+        """The parameters that have a share in a flat direction."""
         return np.isnan(self.standard_errors())
 
     def standard_errors(
         self, jacobian: Float[ArrayLike, "quantity parameter"] | None = None
     ) -> Float[np.ndarray, " quantity"]:
         """For the parameters or, by the delta method, for functions of them. NaN where undetermined."""
-        slopes = np.eye(len(self.flat)) if jacobian is None else np.atleast_2d(np.asarray(jacobian, float))
-        variance = np.einsum("qp,qp->q", slopes @ self.covariance, slopes)
-        leak = np.linalg.norm(slopes @ self.flat, axis=1)
-        determined = leak <= _FLAT_SHARE * np.linalg.norm(slopes, axis=1)
+        gradients = np.eye(len(self.flat)) if jacobian is None else np.atleast_2d(np.asarray(jacobian, float))
+        variance = np.einsum("qp,qp->q", gradients @ self.covariance, gradients)
+        leak = np.linalg.norm(gradients @ self.flat, axis=1)
+        determined = leak <= _FLAT_SHARE * np.linalg.norm(gradients, axis=1)
         return np.where(determined, np.sqrt(np.maximum(variance, 0.0)), np.nan)
 
 
@@ -63,6 +64,7 @@ def normal_quantile(level: float) -> float:
 
 
 def wald_estimate(value: float, standard_error: float, level: float) -> Estimate:
+    """The value with a normal interval, or alone if its standard error is not finite."""
     if not np.isfinite(standard_error):
         return Estimate(float(value))
     reach = normal_quantile(level) * standard_error

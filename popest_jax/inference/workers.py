@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, Future
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ import numpy as np
 
 from popest_jax.errors import InputError
 from popest_jax.progress import announce
-from popest_jax.runtime import Setting, core_count, single_blas_thread
+from popest_jax.runtime import Setting, core_count, single_blas_thread, thread_pool
 
 Output = TypeVar("Output")
 
@@ -76,6 +76,7 @@ class Workers:
                 future.cancel()
 
     def run(self, tasks: Iterable[Callable[[], Output]]) -> Iterator[Output]:
+        """Yield what each task returns, as `map` does."""
         return self.map(operator.call, tasks)
 
 
@@ -100,15 +101,30 @@ def _open(scheduler: str | Executor | None) -> Iterator[Workers]:
     if isinstance(scheduler, Executor):
         yield Workers(scheduler, _REMOTE_WINDOW)
     elif scheduler is not None:
-        with _connect(scheduler) as client:
+        with _connect(scheduler) as client, _explaining_loss(client, scheduler):
             yield Workers(client.get_executor(pure=False), _REMOTE_WINDOW, partial(client.submit, pure=False))
     else:
         threads = max(core_count(), jax.local_device_count())
-        pool = ThreadPoolExecutor(threads)
-        try:
+        with thread_pool(threads) as pool:
             yield Workers(pool, 2 * threads, operator.call)
-        finally:
-            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _explaining_loss(client: Any, address: str) -> Iterator[None]:
+    from distributed import KilledWorker
+    from distributed.comm.core import CommClosedError
+
+    try:
+        yield
+    except Exception as error:  # Dask has several errors for this, by what it was doing at the time.
+        if client.status == "running" and not isinstance(
+            error, KilledWorker | CancelledError | CommClosedError
+        ):
+            raise
+        raise InputError(
+            f"Lost the Dask cluster at {address} ({type(error).__name__}). Check that it runs and that its "
+            "workers have enough memory, then repeat the command."
+        ) from error
 
 
 def _connect(address: object) -> Any:
