@@ -184,4 +184,4 @@ def decode(raw: bytes, encoding: str | None = None, name: str = "The file") -> s
             f"{name} is not {encoding or 'UTF-8 or Windows-1252'} text. Save it as UTF-8, or name its "
             "encoding with --encoding, such as shift_jis, gb18030, euc_kr, cp1250 or cp1251."
         )
-    return found.unicode_markup or ""
+    return (found.unicode_markup or "") if raw else ""

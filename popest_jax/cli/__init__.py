@@ -15,8 +15,6 @@ from popest_jax import __version__
 from popest_jax.cli import demo, epidemic, multilist, register
 from popest_jax.errors import InputError, PopestError
 
-_INTERRUPTED = 130
-
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -48,7 +46,10 @@ def _root(
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     try:
-        app(arguments, prog_name="popest")
+        try:
+            app(arguments, prog_name="popest")
+        finally:
+            sys.stdout.flush()
     except PopestError as error:
         print(f"Error: {error}", file=sys.stderr)
         return error.exit_status
@@ -67,6 +68,6 @@ def run() -> None:
     """The entry point of the `popest` program."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe cannot encode every name.
-    if (status := main()) == _INTERRUPTED:
-        os._exit(status)  # Python would first wait for the threads that are inside compiled programs.
-    sys.exit(status)
+    if status := main():
+        # Python would wait for threads inside compiled programs, and try again to write what has failed.
+        os._exit(status)

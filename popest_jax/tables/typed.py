@@ -68,6 +68,8 @@ def _arrow_column(column: pa.ChunkedArray) -> pd.Series:
     if pa.types.is_decimal(column.type):
         # A long id would lose its last digits as a float.
         column = column.cast(pa.float64() if column.type.scale else pa.string())
+    elif pa.types.is_dictionary(column.type):  # pandas has no unsigned codes, and polars no others.
+        column = column.cast(pa.dictionary(pa.int32(), column.type.value_type))
     elif pa.types.is_integer(column.type) and column.null_count:
         return column.to_pandas(types_mapper=lambda _: pd.Int64Dtype())
     return column.to_pandas(date_as_object=False)
@@ -134,7 +136,9 @@ def plain_column(values: pd.Series) -> pd.Series | pd.Categorical:
     if isinstance(values.dtype, pd.CategoricalDtype) and values.cat.categories.dtype.kind in "fM":
         values = values.astype(values.cat.categories.dtype)
     if isinstance(values.dtype, pd.PeriodDtype):
-        spelling = {"M": "%Y-%m", "Q-DEC": "%Y-Q%q", "Y-DEC": "%Y"}.get(values.dtype.freq.freqstr)
+        spelling = {"period[M]": "%Y-%m", "period[Q-DEC]": "%Y-Q%q", "period[Y-DEC]": "%Y"}.get(
+            str(values.dtype)
+        )
         values = values.dt.strftime(spelling) if spelling else values.dt.end_time.dt.normalize()
     if values.dtype == object:
         values = values.infer_objects()

@@ -52,8 +52,10 @@ def in_browser(folder):
     return seen["text"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git", "lowest"])
 def test_demo_from_an_installed_copy(source, tmp_path):
+    if source == "lowest" and sys.version_info >= (3, 12):
+        pytest.skip("the oldest dependencies have wheels only for the oldest Python")
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         (requirement,) = tmp_path.glob("*.whl")
@@ -62,7 +64,11 @@ def test_demo_from_an_installed_copy(source, tmp_path):
         requirement = f"git+{ROOT.as_uri()}"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     scripts = tmp_path / "venv" / Path(sys.executable).parent.name
-    run(scripts / "python", "-m", "pip", "install", "--quiet", "--no-compile", requirement)
+    if source == "lowest":  # The oldest version of each dependency that pyproject.toml allows.
+        oldest = ("--resolution", "lowest-direct", "--requirements", ROOT / "pyproject.toml", ROOT)
+        run(sys.executable, "-m", "uv", "pip", "install", "--python", scripts / "python", *oldest)
+    else:
+        run(scripts / "python", "-m", "pip", "install", "--quiet", "--no-compile", requirement)
     run(scripts / "popest", "demo", "--out", "reports", cwd=tmp_path)
     for family in FAMILIES:
         result = json.loads((tmp_path / "reports" / family / "result.json").read_text())

@@ -4,6 +4,7 @@ import gzip
 import numpy as np
 import openpyxl
 import pandas as pd
+import polars
 import pyreadstat
 import pytest
 from hypothesis import given
@@ -236,3 +237,130 @@ def test_grouped_counts_are_right_or_refused(tmp_path_factory, counts, mark):
         assert read_table(path).counts("n").tolist() == counts
     except InputError as error:
         assert "--decimal" in str(error)
+
+
+def test_decoding_never_merges_names(read):
+    content = "pref,n\n東京,1\n山口,2\n富山,3\n愛媛,4\n滋賀,5\n青森,6\n"
+    with pytest.raises(InputError, match="--encoding"):
+        read(content.encode("shift_jis"))
+    assert read(content.encode("shift_jis"), encoding="SJIS").frame.equals(read(content).frame)
+    for encoding in ("utf-8", "klingon"):
+        with pytest.raises(InputError, match="--encoding"):
+            read(content.encode("shift_jis"), encoding=encoding)
+
+
+@pytest.mark.parametrize("rows", ['1,"Al,0\n2,b,1\n3,"Doc,1\n', '1,",0\n2,",1\n3,c,1\n'])
+def test_stray_quotes_swallow_no_rows(read, rows):
+    with pytest.raises(InputError, match="quotation mark in row 2"):
+        read("id,name,A\n" + rows)
+    assert len(read('id,name,A\n1,"Leeds, York,\nand Hull",0\n2,b,1\n')) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "rows"),
+    [
+        ("id,A\n#1,1\n#2,0\n#3,1\n", ("id", "A"), 3),
+        ("id,A\n1,1\n2,0\n*3,1\n# exported, by me\n", ("id", "A"), 3),
+        ("A,n,\n1,5,checked\n0,4,revised\n", ("A", "n", "column 3"), 2),
+        ("Date:,Cases:\n2020-03-01,3\n2020-03-02,8\n", ("Date", "Cases"), 2),
+        ("Region:,North\ndate,cases\n2020-03-01,3\n2020-03-02,8\n", ("date", "cases"), 2),
+        (",cases\n2020-03-01,3\n2020-03-02,8\n", ("date", "cases"), 2),
+        ("100\n010\n110\n", ("column 1",), 3),
+        ("0A0B 5 F\nAB00 3 F\n00BB 1 M\n", ("column 1", "column 2", "column 3"), 3),
+        ("2020-03-01,3\n2020-03-02,8\n", ("column 1", "column 2"), 2),
+        ("1,2,3\n1,0,1\n0,1,1\n", ("1", "2", "3"), 2),
+        ("2010,2011\n1,0\n0,1\n", ("2010", "2011"), 2),
+        ("3/1/20,3/2/20\n5,7\n", ("3/1/20", "3/2/20"), 1),
+    ],
+)
+def test_every_row_and_column_of_data_is_kept(read, content, columns, rows):
+    table = read(content)
+    assert (table.columns, len(table)) == (columns, rows)
+
+
+def test_a_last_row_named_total_must_add_up(read):
+    assert len(read("firm,n\nShell,3\nBP,4\nTotal,7\n")) == 2
+    with pytest.raises(InputError, match="not the sum"):
+        read("firm,n\nShell,3\nBP,4\nTotal,2\n")
+
+
+def test_suppressed_counts(read):
+    low, high = read("day,n\n1,<5\n2,7\n3,1-4\n4,\n5,<= 9\n").count_ranges("n")
+    np.testing.assert_array_equal([low, high], [[0, 7, 1, np.nan, 0], [4, 7, 4, np.nan, 9]])
+
+
+def test_mark_and_esurge_files(read):
+    table = read("/* two\ngroups */\n/* a7 */ 0110 1 0 2.5;\n/* b2 */ 0011 0 -1 3.5 ;\n", "birds.inp")
+    assert table.frame.loc[4].tolist() == ["0011", "0", "-1", "3.5", "b2"]
+    with pytest.raises(InputError, match="line 2"):
+        read("0110 1 0;\n0011 1;\n", "birds.inp")
+    assert read("H:A H: H: S:\n/* sites */\n0 1 2 15\n", "birds.txt").columns == ("H:A", "H:2", "H:3", "S:")
+
+
+def workbook(path, rows, merge=None):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    if merge:
+        book.active.merge_cells(merge)
+    book.save(path / "book.xlsx")
+    return path / "book.xlsx"
+
+
+def test_the_decimal_option_leaves_a_workbooks_numbers_alone(tmp_path):
+    path = workbook(tmp_path, [["x", "y"], [1.234, 1], ["0,5", 2]])
+    assert read_table(path, decimal=",").numbers("x").tolist() == [1.234, 0.5]
+
+
+def test_merged_cells_and_formulas_without_values(tmp_path):
+    rows = [["site", "n"], ["north", 5], [None, 6], ["south", 7]]
+    assert list(read_table(workbook(tmp_path, rows, "A2:A3")).text("site")) == ["north", "north", "south"]
+    with pytest.raises(InputError, match="merged cells B2:B3"):
+        read_table(workbook(tmp_path, rows, "B2:B3"))
+    path = workbook(tmp_path, [["id", "died"], [1, "=0"], [2, "=1"]])
+    with pytest.raises(InputError, match="'died' has a formula with no stored value in B2"):
+        read_table(path)
+    assert read_table(path, unused="died").columns == ("id",)
+
+
+def test_frames_of_polars_and_arrow(tmp_path):
+    frame = polars.from_pandas(FRAME).cast({"date": polars.Date, "region": polars.Categorical})
+    assert_is_the_clean_table(read_table(frame))
+    assert_is_the_clean_table(read_table(frame.to_pandas(use_pyarrow_extension_array=True)))
+    frame.cast({"share": polars.Decimal(5, 3)}).write_parquet(tmp_path / "data.parquet")
+    assert_is_the_clean_table(read_table(tmp_path / "data.parquet", decimal=","))
+
+
+def test_parquet_folders_indexes_and_lists(tmp_path):
+    frame = pd.DataFrame({"id": pd.array([2**60 + 1, None]), "town": ["0180", "1280"], "tags": [["a"], []]})
+    frame.to_parquet(tmp_path / "folder", partition_cols=["town"], index=False)
+    (tmp_path / "folder" / "_SUCCESS").touch()
+    table = read_table(tmp_path / "folder")
+    assert (list(table.text("town")), table.text("id")[0]) == (["0180", "1280"], str(2**60 + 1))
+    pd.DataFrame({"n": [5, 6]}, pd.RangeIndex(1, 3, name="day")).to_parquet(tmp_path / "days.parquet")
+    assert read_table(tmp_path / "days.parquet").numbers("day").tolist() == [1, 2]
+
+
+def test_periods_and_partial_labels(tmp_path):
+    dates = pd.to_datetime(["2014-03-01", "2014-12-29"])
+    frame = pd.DataFrame(dict.fromkeys(("tw", "tm", "tq", "ty"), dates) | {"n": [0, 7], "town": [1, 2]})
+    labels = {"n": {0: "None"}, "town": {1: "Newport", 2: "Newport"}}
+    units = {name: name for name in frame.columns[:4]}
+    frame.to_stata(tmp_path / "data.dta", convert_dates=units, value_labels=labels, write_index=False)
+    table = read_table(tmp_path / "data.dta")
+    assert [table.text(name)[0] for name in table.columns] == [
+        *("2014-03-04", "2014-03", "2014-Q1", "2014", "0", "Newport (1)")
+    ]
+    assert list(read_table(pd.DataFrame({"n": [1, 2]}, dates.to_period("M"))).text("date")) == [
+        "2014-03",
+        "2014-12",
+    ]
+
+
+def test_too_little_memory_gets_a_message(read, monkeypatch):
+    def exhausted(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(gzip.GzipFile, "read", exhausted)
+    with pytest.raises(InputError, match="too little memory"):
+        read(gzip.compress(CLEAN.encode()), "data.csv.gz")
