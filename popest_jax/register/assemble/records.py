@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import functools
 import io
 import re
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ Numbers = Float[np.ndarray, " row"]
 
 _PIECE_ROWS = 2**20
 # Larger text files are streamed, and must be regular. Smaller ones go through the one reader of tables.
-WHOLE_BYTES = 2**26
+WHOLE_BYTES = 2**24
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".psv", ".gz")
 _YEAR = r"1[89]\d\d|2[01]\d\d"
 # A year, a month or a quarter, and the zeros that offices write for an unknown month or day.
@@ -116,7 +117,7 @@ def _text_batches(source: Source, path: Path) -> tuple[Iterator[pa.RecordBatch],
         raise InputError(f"{path.name} has no header. Put the columns' names in its first line.")
     reader = arrow_csv.open_csv(
         str(path),
-        arrow_csv.ReadOptions(column_names=header, skip_rows=first, encoding=encoding, block_size=2**23),
+        arrow_csv.ReadOptions(column_names=header, skip_rows=first, encoding=encoding, block_size=2**24),
         arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=True),
         arrow_csv.ConvertOptions(
             column_types=dict.fromkeys(header, pa.string()), include_columns=_wanted(source, path, header)
@@ -151,6 +152,7 @@ def days(table: Table, name: str) -> Numbers:
     return np.where(np.isnat(dates), np.nan, dates.astype(np.int64))
 
 
+@functools.lru_cache(2**17)
 def _as_date(spelling: str) -> str:
     if not (period := _PERIOD.fullmatch(spelling.removesuffix(".0"))):
         return "" if _NO_DATE.fullmatch(spelling) else spelling
