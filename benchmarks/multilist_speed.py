@@ -12,8 +12,8 @@ import pandas as pd
 from benchmarks import multilist_peers as peers
 from benchmarks.harness import Comparison, Timing, data_file, time_call
 from popest_jax import Result, multilist
-from popest_jax.multilist.intervals import resampled
-from popest_jax.multilist.problem import Tally
+from popest_jax.multilist.fitting.intervals import resampled
+from popest_jax.multilist.solvers.problem import Tally
 
 TABLES = ("uk6", "new_orleans8")
 REPLICATES = 1000

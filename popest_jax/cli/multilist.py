@@ -11,7 +11,7 @@ app = typer.Typer(no_args_is_help=True)
 
 
 def _option(name: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+    return common.option(metavar, text, name)
 
 
 Texts = list[str] | None
@@ -131,9 +131,13 @@ def simulate(
         list[float] | None,
         _option("--class-factor", "FACTOR", "Multiplies one class's rates. Once per class."),
     ] = None,
+    parameter: Annotated[
+        Texts, _option("--parameter", "NAME=VALUE", "A model's own parameter. Repeatable.")
+    ] = None,
     seed: common.Seed = SEED,
     as_json: common.Json = False,
     out: common.SimulateOut = None,
+    overwrite: common.Overwrite = False,
 ) -> None:
     """Simulate overlapping lists of a population whose size is known."""
     options = {name: value for name, value in locals().items() if name != "as_json"}

@@ -6,13 +6,17 @@ from typing import Any
 
 from popest_jax.errors import InputError
 from popest_jax.files import PathLike, check_folder
-from popest_jax.multilist.data import Observed, check_lists, read_overlaps
-from popest_jax.multilist.notes import empty_list_notes
+from popest_jax.multilist.data.overlaps import Observed, read_overlaps
+from popest_jax.multilist.fitting.pipeline import run_plans
+from popest_jax.multilist.fitting.plan import Plan
+from popest_jax.multilist.models.base import Model
+from popest_jax.multilist.models.specification import Specification, find_model, specify
+from popest_jax.multilist.models.structure import check_lists
+from popest_jax.multilist.models.terms import parse_terms
 from popest_jax.multilist.options import read_options
-from popest_jax.multilist.plan import Plan
-from popest_jax.multilist.run import run_plans
-from popest_jax.multilist.specification import Specification, specify
-from popest_jax.options import LEVEL, SEED, check_choice, repeated
+from popest_jax.multilist.report.notes import empty_list_notes
+from popest_jax.multilist.report.result import build_result
+from popest_jax.options import LEVEL, SEED, repeated
 from popest_jax.results import Result, provenance
 from popest_jax.runtime import in_float64, preferring_cpu
 from popest_jax.tables import Data, read_table
@@ -25,7 +29,7 @@ Names = str | Sequence[str] | None
 def fit(
     data: Data,
     *,
-    model: str | Sequence[str] = "ctmc",
+    model: str | Model | Sequence[str | Model] = "ctmc",
     absorbing: Names = None,
     ordered: Any = None,
     term: Any = None,
@@ -104,12 +108,14 @@ def fit(
     spread = {"interval": interval, "replicates": replicates, "level": level, "diagnostics": diagnostics}
     sampling = {"method": method, "chains": chains, "draws": draws, "seed": seed}
     # Beside a chain, a log-linear model goes without what needs time.
-    richest = next((each for each in models if each.is_chain), models[0])
+    richest = next((each for each in models if each.in_time), models[0])
     richest = dataclasses.replace(richest, heterogeneity=heterogeneity and heterogeneity.lower())
     options = read_options(richest, auto=auto, directed=directed, **choice, **spread, **sampling)  # pyright: ignore
     undirected = dataclasses.replace(options, scope=options.scope._replace(directed=False))
-    plans = [Plan.of(each, options if each.is_chain else undirected, observed) for each in models]
-    return run_plans(plans, observed, bool(by), provenance(table, given)).write(out)
+    plans = [Plan.of(each, options if each.in_time else undirected, observed) for each in models]
+    given["model"] = [each.equations.name for each in models]
+    outcomes, notes = run_plans(plans, observed)
+    return build_result(plans[0], outcomes, bool(by), notes, provenance(table, given)).write(out)
 
 
 def _absorbing(names: Names, lists: Sequence[str]) -> tuple[tuple[str, ...], bool]:
@@ -122,19 +128,20 @@ def _absorbing(names: Names, lists: Sequence[str]) -> tuple[tuple[str, ...], boo
     return (), True
 
 
-def _models(kinds: Any, lists: Sequence[str], terms: Any, options: dict[str, Any]) -> list[Specification]:
+def _models(given: Any, lists: Sequence[str], terms: Any, options: dict[str, Any]) -> list[Specification]:
     """The model to report, and then any to compare it with, each with the options that it can take."""
-    kinds = list(
-        dict.fromkeys(check_choice("--model", kind, ("ctmc", "loglinear")) for kind in repeated(kinds))
-    )
-    if len(kinds) < 2:
-        return [specify(kinds[0] if kinds else "ctmc", lists, term=terms, **options)]
-    uniform: dict[str, Any] = options | {"heterogeneity": None}
-    chain = specify("ctmc", lists, term=terms, **uniform)
-    timeless: dict[str, Any] = options | {"exposure": "fixed", "window": None}
-    forced = specify("loglinear", lists, term=[term.lists for term in chain.terms], **timeless)
-    loglinear = [forced, dataclasses.replace(forced, absorbing=())] if forced.absorbing else [forced]
-    return [chain, *loglinear] if kinds[0] == "ctmc" else [*loglinear, chain]
+    models = list(dict.fromkeys(map(find_model, repeated(given) or ["ctmc"])))
+    if len({model.in_time for model in models}) < 2:
+        return [specify(model, lists, term=terms, **options) for model in models]
+    found, timeless = [], {**options, "exposure": "fixed", "window": None}
+    for model in models:
+        if model.in_time:
+            found.append(specify(model, lists, term=terms, **options | {"heterogeneity": None}))
+            continue
+        undirected = [term.lists for term in parse_terms(terms, lists)]
+        forced = specify(model, lists, term=undirected, **timeless)
+        found += [forced, dataclasses.replace(forced, absorbing=())] if forced.absorbing else [forced]
+    return found
 
 
 def _without_empty_lists(

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from popest_jax.multilist.api import fit
-from popest_jax.multilist.simulation import simulate
+from popest_jax.multilist.simulate import simulate
 from popest_jax.results import Result
 
 _RATES = {"hospital": 0.6, "clinic": 0.5, "charity": 0.4, "death": 0.5}

@@ -1,12 +1,13 @@
 """How a model is chosen and its uncertainty measured: the defaults, and the options that clash."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from popest_jax import options
 from popest_jax.errors import InputError
-from popest_jax.multilist.problem import Scope
-from popest_jax.multilist.specification import MAX_LISTS, Specification
+from popest_jax.multilist.data.patterns import MAX_LISTS
+from popest_jax.multilist.models.specification import Specification
+from popest_jax.multilist.solvers.problem import Scope
+from popest_jax.options import refuse
 
 REPLICATES = 1000
 SEARCHES = ("none", "forward", "backward", "both", "accelerated", "threshold", "all")
@@ -30,12 +31,6 @@ class Options:
     seed: int
 
 
-def _refuse(given: Mapping[str, object], reason: str) -> None:
-    for option, value in given.items():
-        if value is not None and value is not False:
-            raise InputError(f"{option} {reason}")
-
-
 def read_options(
     model: Specification,
     *,
@@ -54,19 +49,23 @@ def read_options(
     seed: int,
 ) -> Options:
     method = options.check_choice("--method", method, ("mle", "nuts"))
-    is_given = model.terms or model.heterogeneity or model.classes > 1 or method == "nuts"
+    is_given = (
+        model.terms
+        or model.heterogeneity
+        or model.classes > 1
+        or model.equations.parameters
+        or method == "nuts"
+    )
     select = options.check_choice("--select", select or ("none" if is_given else "accelerated"), SEARCHES)
     if method == "nuts":
         choosing = {f"--select {select}": select != "none", "--absorbing auto": auto}
-        _refuse(
-            choosing, "cannot go with --method nuts, which samples one given model. Choose it by mle first."
-        )
+        refuse(choosing, "cannot go with --method nuts, which samples one given model")
         intervals = {"--interval": interval, "--replicates": replicates}
-        _refuse(intervals, "is for --method mle; with nuts the interval is the posterior's. Leave it out.")
+        refuse(intervals, "is for --method mle; with nuts the interval is the posterior's")
         bounded = {"--heterogeneity chao": model.heterogeneity == "chao"}
-        _refuse(bounded, "gives a lower bound, which has no posterior. Use --method mle, or darroch.")
+        refuse(bounded, "gives a lower bound, which has no posterior, so it needs --method mle")
     else:
-        _refuse({"--chains": chains, "--draws": draws}, "is for --method nuts. Add that, or leave it out.")
+        refuse({"--chains": chains, "--draws": draws}, "is for --method nuts")
     scope = _scope(model, select, criterion, max_order, directed)
 
     # Two lists leave no term to choose.
@@ -75,7 +74,7 @@ def read_options(
     if interval is not None:
         usual = options.check_choice("--interval", interval, ("profile", "bootstrap", "none"))
     if usual != "bootstrap":
-        _refuse({"--replicates": replicates}, "is for --interval bootstrap. Leave one of them out.")
+        refuse({"--replicates": replicates}, "is for --interval bootstrap")
     replicates = REPLICATES if replicates is None else replicates
     return Options(
         select,
@@ -99,12 +98,12 @@ def _scope(
 ) -> Scope:
     if select == "none":
         searching = {"--criterion": criterion, "--max-order": max_order, "--directed": directed}
-        _refuse(searching, "guides a search, and none is run. Add --select accelerated, or leave it out.")
+        refuse(searching, "guides a search, such as --select accelerated, and none is run")
         return Scope()
     order = options.check_count("--max-order", 2 if max_order is None else max_order, 1, MAX_LISTS)
     if select == "threshold":
         beyond = {"--max-order": order != 2, "--directed": directed}
-        _refuse(beyond, "cannot go with --select threshold, which tests pairs' overlaps. Use another search.")
-    if directed and not model.is_chain:
+        refuse(beyond, "cannot go with --select threshold, which tests pairs' overlaps")
+    if directed and not model.in_time:
         raise InputError("--directed needs time, which a log-linear model lacks. Use --model ctmc.")
     return Scope(order, bool(directed))

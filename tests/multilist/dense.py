@@ -61,7 +61,7 @@ def _probabilities(spec, effects, factor):
 def expected_counts(model, params):
     """By pattern, from 0 to 2^k - 1."""
     spec, effects = model.specification, _effects(model, params)
-    if spec.is_chain:
+    if spec.in_time:
         parts = (share * _probabilities(spec, effects, factor) for factor, share in _classes(model, effects))
         return np.exp(effects["log_N"]) * sum(parts)
     means = []

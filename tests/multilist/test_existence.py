@@ -3,11 +3,11 @@ import pytest
 from scipy.optimize import linprog
 
 from popest_jax import EstimationError, multilist
-from popest_jax.multilist.all_models import hierarchical_models
-from popest_jax.multilist.existence import Support
-from popest_jax.multilist.lattice import contains
-from popest_jax.multilist.problem import Scope, build_problem
-from popest_jax.multilist.specification import specify
+from popest_jax.multilist.data.patterns import contains
+from popest_jax.multilist.fitting.selection import hierarchical_models
+from popest_jax.multilist.models.specification import specify
+from popest_jax.multilist.solvers.existence import Support
+from popest_jax.multilist.solvers.problem import Scope, build_problem
 
 
 def can_raise_the_unseen(design, counts):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from popest_jax import InputError, multilist
-from popest_jax.multilist import Chain, Counts, LogLinear, resolvent
-from popest_jax.multilist.lattice import lattice
-from popest_jax.multilist.problem import Extent, build_problem
+from popest_jax.multilist import Chain, Counts, LogLinear
+from popest_jax.multilist.data.patterns import lattice
+from popest_jax.multilist.solvers import resolvent
+from popest_jax.multilist.solvers.problem import Extent, build_problem
 from tests.multilist import dense
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -57,9 +58,9 @@ def test_value_gradient_and_information_match_the_dense_model(name):
         found = evaluate(model.kernel, params, model.columns, data)
         np.testing.assert_allclose(found.gradient, gradient, rtol=1e-9, atol=1e-9)
         seen = np.flatnonzero(means[1:] > 1e-12) + 1
-        slopes = dense.gradient(lambda point: dense.expected_counts(model, point)[model.patterns], params)
-        slopes = slopes[:, seen] / means[seen]
-        information = slopes * np.asarray(found.extra.curvature)[seen] @ slopes.T
+        jacobian = dense.gradient(lambda point: dense.expected_counts(model, point)[model.patterns], params)
+        jacobian = jacobian[:, seen] / means[seen]
+        information = jacobian * np.asarray(found.extra.curvature)[seen] @ jacobian.T
         expected = found.information if found.extra.expected is None else found.extra.expected
         np.testing.assert_allclose(expected, information, rtol=1e-5, atol=1e-6)
 
@@ -114,7 +115,7 @@ def test_the_deepest_cells_of_thirteen_lists_are_accurate():
 
 @pytest.mark.parametrize("name", list(MODELS)[:3])
 def test_a_sparse_graph_gives_the_same_likelihood_and_its_exact_hessian(name, monkeypatch):
-    # The slopes are solved in blocks, as on a large graph.
+    # The jacobian are solved in blocks, as on a large graph.
     monkeypatch.setattr(resolvent, "_MOST_SOLVED", 0)
     model, held = MODELS[name](), {1: 40, 3: 9, 4: 25, 5: 7, 7: 2, 8: 30, 9: 4}
     problem = build_problem(model.specification, None, Extent(lattice(4, np.array(list(held))), steps=2))

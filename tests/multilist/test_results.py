@@ -6,7 +6,8 @@ import pytest
 from matplotlib import pyplot
 
 from popest_jax import EstimationError, multilist
-from popest_jax.multilist import demo, run
+from popest_jax.multilist import demo
+from popest_jax.multilist.fitting import pipeline
 
 
 @pytest.fixture
@@ -123,7 +124,7 @@ def test_a_long_wait_is_announced_before_any_fit(monkeypatch, capsys):
     def serve(requests):
         raise Started
 
-    monkeypatch.setattr(run, "serve", serve)
+    monkeypatch.setattr(pipeline, "serve", serve)
     data = pd.DataFrame(np.random.default_rng(0).random((500, 13)) < 0.4).add_prefix("L")
     with pytest.raises(Started):
         multilist.fit(data[data.any(axis=1)])

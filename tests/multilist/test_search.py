@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from popest_jax import multilist
-from popest_jax.multilist import analysis, cost, plan, search, sweeps
+from popest_jax.multilist.fitting import analysis, plan, search
+from popest_jax.multilist.solvers import cost, resolvent
 
 QUICK = {"interval": "none", "diagnostics": False}
 
@@ -135,7 +136,7 @@ def test_giving_up_on_hopeless_moves_changes_no_replicate(monkeypatch):
 
 def test_the_shapes_for_an_accelerator_give_the_same_replicates(three, monkeypatch):
     usual = multilist.fit(three, replicates=30, diagnostics=False).fitted
-    monkeypatch.setattr(sweeps, "platform", lambda: "gpu")
+    monkeypatch.setattr(resolvent, "platform", lambda: "gpu")
     monkeypatch.setattr(cost, "batch_shape", lambda *_: (4, 64))
     np.testing.assert_allclose(
         multilist.fit(three, replicates=30, diagnostics=False).fitted, usual, rtol=1e-6

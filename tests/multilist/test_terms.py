@@ -5,8 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from popest_jax import InputError, PopestError
-from popest_jax.multilist.specification import specify
-from popest_jax.multilist.terms import Term, Window, parse_orders, parse_term, parse_terms, parse_windows
+from popest_jax.multilist.models.specification import specify
+from popest_jax.multilist.models.terms import (
+    Term,
+    Window,
+    parse_orders,
+    parse_term,
+    parse_terms,
+    parse_windows,
+)
 
 LISTS = ("A", "B", "needle exchange", "x:y", "p,q", "=1+1")
 PIECES = st.sampled_from([*LISTS, ":", "->", "*", ",", "=", " ", "0", "0.5", "1", "nan", "-", "1e999"])

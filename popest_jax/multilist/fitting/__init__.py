@@ -1,0 +1,1 @@
+"""Searches, posteriors and intervals. `pipeline` runs them in order."""

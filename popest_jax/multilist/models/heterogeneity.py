@@ -1,0 +1,26 @@
+"""Ways in which people differ in how readily they are listed, which apply to any model.
+
+Darroch adds a multiple of |S|^2 / 2 to log mu_S, and Chao adds max(|S| - m, 0) for each m from 2.
+Classes mix copies of a model whose rates or odds differ by one factor.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+
+def heterogeneity_columns(name: str | None, n_lists: int) -> Float[np.ndarray, "size column"]:
+    """The columns that heterogeneity adds, by the number of lists that a cell holds."""
+    sizes = np.arange(n_lists + 1.0)[:, None]
+    if name == "darroch":
+        return sizes**2 / 2
+    return np.maximum(sizes - np.arange(2, n_lists if name == "chao" else 2), 0)
+
+
+def class_effects(
+    params: Float[Array, " parameter"], classes: int
+) -> tuple[Float[Array, " class"], Float[Array, " class"]]:
+    """Each latent class's log factor and log share. The first class is the baseline for both."""
+    factors, logits = params[1:classes], params[classes : 2 * classes - 1]
+    return jnp.append(0.0, factors), jax.nn.log_softmax(jnp.append(0.0, logits))

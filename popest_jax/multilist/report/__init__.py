@@ -1,0 +1,1 @@
+"""Tables, notes and plots, gathered into a `Result`."""
