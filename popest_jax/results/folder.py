@@ -93,7 +93,7 @@ def _layout(result: Record) -> dict[str, Any]:
             ],
         }
     groups = {name: _layout(fit) for name, fit in result.groups.items() if isinstance(fit, Record)}
-    return {"shown": result.shown, "tables": tables, "groups": groups}
+    return {"shown": result.shown, "summarised": result.summarised, "tables": tables, "groups": groups}
 
 
 def read_folder(kind: type[Loaded], folder: PathLike) -> Loaded:
@@ -126,6 +126,7 @@ def _from_json(kind: type[Loaded], content: Mapping[str, Any], layout: Mapping[s
             name: _frame(rows, layout.get("tables", {}).get(name)) for name, rows in content["tables"].items()
         },
         shown=layout.get("shown", ()),
+        summarised=layout.get("summarised", False),
         details={name: value for name, value in content.items() if name not in (*_FIELDS, *_OTHER_KEYS)},
         groups=groups,
     )

@@ -38,6 +38,7 @@ class Record:
         posterior: draws by name, after sampling. See `Result.to_datatree`.
         thinning: for a group of `posterior` that holds only every k-th draw, k.
         groups: with `by`, each group's result, or the error that it met.
+        summarised: the result's own tables and notes speak for its groups, whose own are then not printed.
         fitted: what the family's other functions need from this fit.
     """
 
@@ -61,6 +62,7 @@ class Record:
     posterior: Mapping[str, Float[np.ndarray, "chain draw *shape"]] = dataclasses.field(default_factory=dict)
     thinning: Mapping[str, int] = dataclasses.field(default_factory=dict)
     groups: Mapping[str, Self | PopestError] = dataclasses.field(default_factory=dict)
+    summarised: bool = False
     fitted: Any = None
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """Results as plain text: the answer first, then the tables and the notes."""
 
+import dataclasses
 import math
 import re
 import shutil
@@ -81,6 +82,11 @@ def what_was_read(result: Record) -> str:
     return f"{read} Not used: {first_few(unused, limit=12)}.".strip() if unused else read
 
 
+def printed_estimates(result: Record) -> pd.DataFrame:
+    """The summary, without the groups' rows if the result has a table of its own for them."""
+    return (dataclasses.replace(result, groups={}) if result.summarised else result).summary()
+
+
 def estimates_lead(result: Record) -> bool:
     """A long list of coefficients would bury the tables that hold the answer."""
     return len(result.estimates) <= _MANY_ESTIMATES or not result.shown
@@ -101,6 +107,8 @@ def all_notes(result: Record) -> list[str]:
     """The result's notes, and each group's under the names of the groups that share it."""
     owners: dict[str, list[str]] = {}
     for name, group in result.groups.items():
+        if result.summarised and isinstance(group, Record):
+            continue
         for note in [f"No result. {group}"] if isinstance(group, Exception) else group.notes:
             if note not in result.notes:
                 owners.setdefault(note, []).append(name)
@@ -123,7 +131,7 @@ def render(result: Record) -> str:
 
     blocks = [] if result.converged or result.failures else [NOT_CONVERGED]
     blocks.append("\n".join(wrap(line) for line in (result.headline, what_was_read(result)) if line))
-    estimates = [render_table(summary, most=1000)] if len(summary := result.summary()) else []
+    estimates = [render_table(summary, most=1000)] if len(summary := printed_estimates(result)) else []
     shown = [f"{title(name)}\n{render_table(result.tables[name])}" for name in result.shown]
     blocks += estimates + shown if estimates_lead(result) else shown + estimates
     if facts := model_facts(result):

@@ -81,6 +81,8 @@ def test_a_failed_group_does_not_hide_the_others(tmp_path):
     assert result.to_dict()["groups"]["south"] == {"error": "No overlap."} and not result.converged
     assert result.summary().loc[("north", "N"), "lower"] == 1000
     assert "south: No result. No overlap." in str(result)
+    brief = str(dataclasses.replace(result, summarised=True))
+    assert "south: No result" in brief and "north" not in brief
     result.write(tmp_path)
     assert pd.read_csv(tmp_path / "cells_by_group.csv")["group"].tolist() == ["north", "north"]
 
