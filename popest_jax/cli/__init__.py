@@ -3,6 +3,7 @@
 Modules here import the families inside their commands, so that `--help` never waits for JAX.
 """
 
+import gc
 import io
 import os
 import sys
@@ -71,3 +72,4 @@ def run() -> None:
     if status := main():
         # Python would wait for threads inside compiled programs, and try again to write what has failed.
         os._exit(status)
+    gc.freeze()  # Looking through all of JAX's objects on the way out would take a tenth of a small job.
