@@ -15,11 +15,12 @@ from benchmarks.harness import POPEST, Finished, Timing, describe_machine, time_
 from popest_jax import register
 from popest_jax.inference import blb
 from popest_jax.inference.checkpoints import Checkpoints
-from popest_jax.inference.partitioned import Partitioned
 from popest_jax.inference.subsets import draw_subsets
 from popest_jax.inference.workers import open_workers
+from popest_jax.register.data.read_panel import read_panel
 from popest_jax.register.fitting.search import estimate
-from popest_jax.register.solvers.partitions import Prepared, prepare, read_people, weighted_samples
+from popest_jax.register.options import Options
+from popest_jax.register.solvers.partitions import Prepared, prepare
 from popest_jax.register.solvers.stretches import weighted_log_likelihood
 from popest_jax.runtime import in_float64
 from popest_jax.tables import read_table
@@ -29,7 +30,11 @@ PEOPLE = 722_000
 
 def prepared_at_truth(people: int) -> tuple[Prepared, np.ndarray]:
     simulated = register.simulate(people)
-    prepared = prepare(read_people(read_table(simulated.data), simulated.spec).people, [])
+    prepared = prepare(
+        read_panel(read_table(simulated.data), simulated.spec, simulated.spec.factors(), False).people,
+        register.RegisterModel(),
+        [],
+    )
     structure = prepared.structure
     return prepared, np.linalg.solve(structure.to_user, [simulated.truth[name] for name in structure.names])
 
@@ -61,10 +66,10 @@ def run_command(people: int, format: str, runs: int) -> tuple[list[Finished], fl
 def time_blb(people: int) -> Timing:
     """From the full-data estimate on: laying out the subsets, and fitting them and their resamples."""
     prepared = prepared_at_truth(people)[0]
-    samples = partial(weighted_samples, prepared, draw_subsets(prepared.people.counts, 20, 0))
+    samples = partial(prepared.samples, draw_subsets(prepared.people.counts, 20, 0))
     with open_workers() as workers:
-        whole = Partitioned(weighted_log_likelihood, workers.share(prepared.partitions), workers)
-        optimum = estimate(prepared, whole, 1, 0, Checkpoints(), exact=False).optimum
+        once = Options(interval="blb", starts=1, precision="float64", seed=0, level=0.95)
+        optimum = estimate(prepared, prepared.on(workers), once, Checkpoints()).optimum
         options = {
             "subsets": 20,
             "replicates": 100,

@@ -14,13 +14,10 @@ import pandas as pd
 from benchmarks.harness import POPEST, Comparison, Skipped, Timing, run_r, time_call, time_command
 from benchmarks.register_scale import PEOPLE, prepared_at_truth, run_command
 from popest_jax import register
-from popest_jax.inference.partitioned import Partitioned
 from popest_jax.inference.workers import open_workers
-from popest_jax.register.data.steps import distinct
-from popest_jax.register.solvers.encoding import encode, piece_of, with_design
-from popest_jax.register.solvers.lanes import move_cells
+from popest_jax.register.solvers.encoding import design_of, encode
 from popest_jax.register.solvers.partitions import Prepared
-from popest_jax.register.solvers.stretches import CERTAIN, IMPOSSIBLE, weighted_log_likelihood
+from popest_jax.register.solvers.stretches import Data, tables_of
 
 PEER_PEOPLE = 50_000
 ALLOWED_GRADIENTS = 20
@@ -41,7 +38,7 @@ class _Baseline(NamedTuple):
 
 def _time_ours(prepared: Prepared, params: np.ndarray) -> tuple[Timing, tuple[float, np.ndarray]]:
     with open_workers() as workers:
-        whole = Partitioned(weighted_log_likelihood, workers.share(prepared.partitions), workers)
+        whole = prepared.on(workers)
         return time_call(lambda: whole.value_and_gradient(params), seconds=3)
 
 
@@ -55,45 +52,29 @@ def _dynamax_gradient() -> _Baseline:
 
     prepared, params = prepared_at_truth(PEER_PEOPLE)
     people, model = prepared.people, prepared.structure.model
-    encoded = encode(people)
-    steps, cells, profile = encoded.steps, encoded.cells, encoded.moving.of_step
-    design = with_design(piece_of(people, encoded), prepared.structure).design
-    move, examples = distinct(len(steps), profile, steps.kind)
-    # One more record of each kind leaves the state alone, and pads the histories.
-    moves = [
-        *move_cells(cells, cells.move[steps.kind[examples]], profile[examples]),
-        np.where(np.eye(3), CERTAIN, IMPOSSIBLE),
-    ]
-    possible = np.where(
-        (steps.state[:, None] < 0) | (steps.state[:, None] == np.arange(3)), cells.show, IMPOSSIBLE
-    )
-    show, examples = distinct(len(steps), *(possible - possible.min()).T)
-    shows = [*possible[examples], np.full(3, CERTAIN)]
+    encoded = encode(people, model)
+    steps, (_, state, move, emission, (_, usual, _)) = encoded.steps, encoded.path
+    data = encoded.data(people.counts, design_of(prepared.structure, encoded.scored))
+    # The first three rows of the emissions say only which state is known. The last move pads the histories.
+    shown = np.where((state == 0) & (usual >= 0), 3 + len(data.records[2].profile) + usual, emission)
     place = steps.person, steps.time - steps.time[steps.first][steps.person]
-    move_of = np.full((PEER_PEOPLE, len(people.times) + 1), len(moves) - 1)
-    show_of = np.full((PEER_PEOPLE, len(people.times)), len(shows) - 1)
-    move_of[place], show_of[place] = move, show
+    move_of, shown_of = (np.full((PEER_PEOPLE, len(people.times) + more), -1) for more in (1, 0))
+    move_of[place], shown_of[place] = move, shown
 
-    def log_likelihood(
-        params: jax.Array,
-        design: dict,
-        moves: jax.Array,
-        shows: jax.Array,
-        move_of: jax.Array,
-        show_of: jax.Array,
-    ) -> jax.Array:
-        tables = model.tables(params, design)
-        matrices = jnp.exp(tables.moves[moves])
+    def log_likelihood(params: jax.Array, data: Data, move_of: jax.Array, shown_of: jax.Array) -> jax.Array:
+        tables = tables_of(model, params, data)
+        matrices = jnp.concatenate([tables.moves[..., 0], jnp.eye(3)[None]])
+        endings = jnp.broadcast_to(jnp.where(np.eye(3), 0, -1e30)[..., None], (3, *tables.others.shape[1:]))
+        present = endings[0] + tables.usual[:, None]
+        emissions = jnp.concatenate([endings, tables.others, present, 0 * endings[:1]])
 
-        def one(emissions: jax.Array, move: jax.Array, show: jax.Array) -> jax.Array:
-            return hmm_filter(matrices[move[0], 0], matrices[move[1:]], emissions[show]).marginal_loglik
+        def one(emissions: jax.Array, move: jax.Array, shown: jax.Array) -> jax.Array:
+            return hmm_filter(matrices[move[0], 0], matrices[move[1:]], emissions[shown]).marginal_loglik
 
-        by_class = jax.vmap(jax.vmap(one, (2, None, None)), (None, 0, 0))(
-            tables.shows[shows], move_of, show_of
-        )
-        return jax.nn.logsumexp(tables.classes + by_class, axis=1).sum()
+        by_class = jax.vmap(jax.vmap(one, (2, None, None)), (None, 0, 0))(emissions, move_of, shown_of)
+        return jax.nn.logsumexp(tables.log_shares + by_class, axis=1).sum()
 
-    arguments = jax.device_put((params, design, np.array(moves), np.array(shows), move_of, show_of))
+    arguments = jax.device_put((params, data, move_of, shown_of))
     peer = jax.jit(jax.value_and_grad(log_likelihood))
     timing, (value, slope) = time_call(lambda: peer(*arguments), seconds=3)
     ours = _time_ours(prepared, params)[1]

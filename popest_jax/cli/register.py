@@ -1,56 +1,54 @@
 """The `popest register` commands."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from popest_jax.cli import common
+from popest_jax.cli import assemble, common
+from popest_jax.cli.common import option
 from popest_jax.errors import InputError
 from popest_jax.options import LEVEL, SEED
 
 app = typer.Typer(no_args_is_help=True)
 
 
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
-
-
 Breakdown = Annotated[
     list[str] | None,
-    _option("COVARIATE", "Also count by a column, or by 'bands(age, [36, 61])'. Repeatable."),
+    option("COVARIATE", "Also count by a column, or by 'bands(age, [36, 61])'. Repeatable."),
 ]
 Profile = Annotated[
     list[str] | None,
-    _option("NAME=VALUE,...", "Give every fitted probability at these covariates. Repeatable."),
+    option("NAME=VALUE,...", "Give every fitted probability at these covariates. Repeatable."),
 ]
 Decode = Annotated[
-    Path | None, _option("FILE", "Write each person's yearly states to this Parquet or CSV file.")
+    Path | None, option("FILE", "Write each person's yearly states to this Parquet or CSV file.")
 ]
 LeaveOut = Annotated[
-    Path | None, _option("FILE", "Leave out people whose records break a rule, and list them here.")
+    Path | None, option("FILE", "Leave out people whose records break a rule, and list them here.")
 ]
-MinCell = Annotated[int | None, _option("N", "Withhold counts below N.")]
-RoundTo = Annotated[int | None, _option("N", "Round counts to multiples of N.")]
-Scheduler = Annotated[str | None, _option("ADDRESS", "Run on this Dask cluster.")]
-Precision = Annotated[str | None, _option("float64|float32", "Default float64, and float32 on a TPU.")]
+MinCell = Annotated[int | None, option("N", "Withhold counts below N.")]
+RoundTo = Annotated[int | None, option("N", "Round counts to multiples of N.")]
+Precision = Annotated[str | None, option("float64|float32", "Default float64, and float32 on a TPU.")]
 
 
 @app.command()
 def fit(
     data: common.Data,
-    spec: Annotated[Path, _option("FILE", "The model, in TOML.")],
+    spec: Annotated[
+        list[Path], option("FILE", "The model, in TOML. Repeatable for capture histories, to compare.")
+    ],
     interval: Annotated[
-        str | None, _option("blb|bootstrap|wald|none", "Default blb from 50,000 people, else bootstrap.")
+        str | None, option("blb|bootstrap|wald|none", "Default blb from 50,000 people, else bootstrap.")
     ] = None,
-    subsets: Annotated[int | None, _option("S", "Subsets for blb. Default 20.")] = None,
+    subsets: Annotated[int | None, option("S", "Subsets for blb. Default 20.")] = None,
     replicates: Annotated[
-        int | None, _option("R", "Resamples. Default 100 a subset for blb, 500 for bootstrap.")
+        int | None, option("R", "Resamples. Default 100 a subset for blb, 500 for bootstrap.")
     ] = None,
     method: common.Method = "mle",
     chains: common.Chains = None,
     draws: common.Draws = None,
-    starts: Annotated[int | None, _option("N", "Starting points to try. Default 4 for each class.")] = None,
+    starts: Annotated[int | None, option("N", "Starting points to try. Default 4 for each class.")] = None,
     breakdown: Breakdown = None,
     profile: Profile = None,
     compare: Annotated[
@@ -60,19 +58,18 @@ def fit(
     leave_out: LeaveOut = None,
     min_cell: MinCell = None,
     round_to: RoundTo = None,
-    save_model: Annotated[Path | None, _option("FILE", "Save the fitted model as JSON, for `apply`.")] = None,
-    scheduler: Scheduler = None,
+    save_model: Annotated[Path | None, option("FILE", "Save the fitted model as JSON, for `apply`.")] = None,
+    scheduler: common.Scheduler = None,
     precision: Precision = None,
     as_json: common.Json = False,
     out: common.Out = None,
-    overwrite: Annotated[
-        bool,
-        typer.Option("--overwrite", help="Replace a run on other data, or with another spec, under --out."),
-    ] = False,
+    overwrite: common.Overwrite = False,
     seed: common.Seed = SEED,
     level: common.Level = LEVEL,
     sheet: common.Sheet = None,
     decimal: common.Decimal = None,
+    encoding: common.Encoding = None,
+    unused: common.Unused = None,
 ) -> None:
     """Fit a register, CJS or multistate model. With --out, a run that was cut short continues."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
@@ -84,21 +81,24 @@ def fit(
 @app.command()
 def apply(
     data: common.Data,
-    fitted: Annotated[Path, _option("FILE", "A model that `fit --save-model` wrote.")],
+    fitted: Annotated[Path, option("FILE", "A model that `fit --save-model` wrote.")],
     breakdown: Breakdown = None,
     profile: Profile = None,
     decode: Decode = None,
     leave_out: LeaveOut = None,
     min_cell: MinCell = None,
     round_to: RoundTo = None,
-    scheduler: Scheduler = None,
+    scheduler: common.Scheduler = None,
     precision: Precision = None,
     as_json: common.Json = False,
     out: common.Out = None,
+    overwrite: common.Overwrite = False,
     seed: common.Seed = SEED,
     level: common.Level = LEVEL,
     sheet: common.Sheet = None,
     decimal: common.Decimal = None,
+    encoding: common.Encoding = None,
+    unused: common.Unused = None,
 ) -> None:
     """Count and decode other data, such as next year's, with a saved model."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
@@ -107,12 +107,18 @@ def apply(
     common.run_fit(lambda: register.apply(**options), as_json=as_json)
 
 
+app.command()(assemble.assemble)
+
+
 @app.command()
 def simulate(
-    people: Annotated[int, _option("N", "People who ever arrive.")] = 10_000,
-    years: Annotated[int, _option("N", "Years.")] = 14,
-    registers: Annotated[int, _option("N", "Registers.")] = 10,
-    classes: Annotated[int, _option("N", "Latent classes.")] = 2,
+    people: Annotated[int, option("N", "People who ever arrive.")] = 10_000,
+    years: Annotated[int, option("N", "Years.")] = 14,
+    registers: Annotated[int, option("N", "Registers.")] = 10,
+    classes: Annotated[int | None, option("N", "Latent classes. Default 2, and 1 with --model.")] = None,
+    model: Annotated[
+        str | None, option("NAME", "Draw from this model, such as cjs, without covariates.")
+    ] = None,
     covariates: Annotated[
         bool, typer.Option(help="Sex, region, age and length of stay; otherwise only sex.")
     ] = True,
@@ -121,11 +127,12 @@ def simulate(
         bool, typer.Option("--struck-off", help="The office removes some absent people late.")
     ] = False,
     stock_year: Annotated[
-        int | None, _option("N", "Start the file in year N, with the stock listed then.")
+        int | None, option("N", "Start the file in year N, with the stock listed then.")
     ] = None,
-    format: Annotated[str, _option("csv|parquet", "The format of the data under --out.")] = "csv",
+    format: Annotated[str, option("csv|parquet", "The format of the data under --out.")] = "csv",
     as_json: common.Json = False,
     out: common.SimulateOut = None,
+    overwrite: common.Overwrite = False,
     seed: common.Seed = SEED,
 ) -> None:
     """Simulate a national register. --out gets the data, the spec and the truth."""

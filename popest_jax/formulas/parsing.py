@@ -25,7 +25,7 @@ _MAX_TERMS = 4096
 
 _TOKEN = re.compile(
     r"""\s*(`[^`]+`|"[^"\\]*"|'[^'\\]*'|[^\W\d][\w.]*|"""
-    r"""(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|\*\*|\S)"""
+    r"""(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|\*\*|[<>=!]=|\S)"""
 )
 _NAME = re.compile(r"`.+`|[^\W\d][\w.]*", re.DOTALL)
 _MATH = {"log": np.log, "sqrt": np.sqrt, "exp": np.exp, "I": np.positive}
@@ -36,6 +36,14 @@ _ARITHMETIC = {
     ast.Mult: np.multiply,
     ast.Div: np.divide,
     ast.Pow: np.power,
+}
+_COMPARISONS = {
+    ast.Eq: np.equal,
+    ast.NotEq: np.not_equal,
+    ast.Lt: np.less,
+    ast.LtE: np.less_equal,
+    ast.Gt: np.greater,
+    ast.GtE: np.greater_equal,
 }
 _OPERATORS = ("+", "-", "*", ":", "/", "(", ")", "0", "1")
 
@@ -64,9 +72,23 @@ class Factor:
         values = [variable(name) for name in self.variables]
         if self.is_variable and isinstance(values[0], pd.Categorical):
             return values[0]
-        for name, value in zip(self.variables, values, strict=True):
-            if isinstance(value, pd.Categorical):
-                raise InputError(f"{self.label} needs numbers, and {name!r} holds text. Use it as it is.")
+        compared = {
+            node.left.id
+            for node in ast.walk(self.expression)
+            if isinstance(node, ast.Compare)
+            and isinstance(node.left, ast.Name)
+            and _text_in(node) is not None
+        }
+        for place, (name, value) in enumerate(zip(self.variables, values, strict=True)):
+            if isinstance(value, pd.Categorical) and f"v{place}" not in compared:
+                raise InputError(
+                    f"{self.label} needs numbers, and {name!r} holds text. Use it as it is, or compare it "
+                    "with a level between quotes."
+                )
+            if not isinstance(value, pd.Categorical) and f"v{place}" in compared:
+                raise InputError(
+                    f"{self.label} compares {name!r}, which holds numbers, with text. Drop the quotes."
+                )
         with np.errstate(all="ignore"):
             numbers = _calculate(self.expression, values)
         if self.cuts:
@@ -207,7 +229,9 @@ def _factor(tokens: list[str]) -> Factor:
                 raise unknown("function", token, _FUNCTIONS)
         elif _NAME.fullmatch(token):
             token = variables.setdefault(token.strip("`"), f"v{len(variables)}")
-        source.append("**" if token == "^" else token)
+        source.append(
+            {"^": "**", "&": "and", "|": "or"}.get(token, token)
+        )  # As in R, comparisons bind first.
     try:
         factor = _from_syntax(label, tuple(variables), ast.parse(" ".join(source), mode="eval").body)
         with np.errstate(all="ignore"):
@@ -215,7 +239,7 @@ def _factor(tokens: list[str]) -> Factor:
     except (SyntaxError, ValueError, TypeError, OverflowError) as error:
         raise InputError(
             f"{label} is not understood. Write bands(x, [36, 61]) with rising cuts, C(x), C(x, 'baseline'), "
-            "log(x), sqrt(x), exp(x) or I(x ** 2)."
+            "log(x), sqrt(x), exp(x), I(x ** 2), I(x >= 2 & x < 5) or I(x == 'F')."
         ) from error
     return factor
 
@@ -253,4 +277,28 @@ def _calculate(node: ast.expr, values: Sequence[Any]) -> Any:
             return _ARITHMETIC[type(operator)](_calculate(left, values), _calculate(right, values))
         case ast.Call(ast.Name(name), [argument], []) if name in _MATH:
             return _MATH[name](_calculate(argument, values))
+        case ast.Compare(ast.Name() as left, [operator], _) if (text := _text_in(node)) is not None:
+            return _is_level(_calculate(left, values), text, isinstance(operator, ast.Eq))
+        case ast.Compare(left, [operator], [right]) if type(operator) in _COMPARISONS:
+            left, right = _calculate(left, values), _calculate(right, values)
+            return np.where(np.isnan(left + right), np.nan, _COMPARISONS[type(operator)](left, right))
+        case ast.BoolOp(operator, parts):
+            truths = np.broadcast_arrays(*(np.sign(np.abs(_calculate(part, values))) for part in parts))
+            return (np.min if isinstance(operator, ast.And) else np.max)(truths, axis=0)
     raise ValueError("not arithmetic")
+
+
+def _text_in(node: ast.Compare) -> str | None:
+    """The level in `x == "level"` or `x != "level"`."""
+    match node:
+        case ast.Compare(_, [ast.Eq() | ast.NotEq()], [ast.Constant(str() as text)]):
+            return text
+    return None
+
+
+def _is_level(values: Values, level: str, wanted: bool) -> np.ndarray:
+    if not isinstance(values, pd.Categorical):
+        return values  # The trial of the syntax has only numbers.
+    if level not in values.categories:
+        raise unknown("level", level, values.categories)
+    return np.where(values.codes < 0, np.nan, (values == level) == wanted)

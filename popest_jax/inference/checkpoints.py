@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from popest_jax import __version__
 from popest_jax.errors import InputError
 from popest_jax.files import PathLike, atomic_path, write_text
 
 FORMAT = 1
+# The release that last changed what stored work means. Later releases continue from its folders.
+_MEANING = "0.1.0"
 
 Arrays = tuple[Any, ...]
 
@@ -35,12 +36,12 @@ class Checkpoints:
         self,
         folder: PathLike | None = None,
         subject: Mapping[str, Any] | None = None,
-        settings: Any = None,
+        settings: Sequence[Any] = (),
         overwrite: bool = False,
     ) -> None:
         self._folder = None if folder is None else Path(folder).expanduser()
         self._subject = {name: digest(value) for name, value in (subject or {}).items()}
-        self._salt = [FORMAT, __version__, self._subject, digest(settings)]
+        self._settings, self._names = list(settings), []
         if self._folder is not None:
             self._claim(self._folder, overwrite)
 
@@ -61,11 +62,20 @@ class Checkpoints:
     def within(self, name: str) -> "Checkpoints":
         """The same folder, for another fit whose keys must not meet this one's."""
         inner = copy.copy(self)
-        inner._salt = [self._salt, name]
+        inner._names = [*self._names, name]
+        return inner
+
+    def under(self, settings: Sequence[Any]) -> "Checkpoints":
+        """The same folder, for work that also depends on these settings."""
+        inner = copy.copy(self)
+        inner._settings = [*settings, *self._settings]
         return inner
 
     def _path(self, key: Any) -> Path | None:
-        return self._folder and self._folder / f"work-{digest([self._salt, key])[:32]}.npz"
+        salt = [FORMAT, _MEANING, self._subject, digest(self._settings)]
+        for name in self._names:
+            salt = [salt, name]
+        return self._folder and self._folder / f"work-{digest([salt, key])[:32]}.npz"
 
     def load(self, key: Any) -> Arrays | None:
         if (path := self._path(key)) is None:

@@ -1,37 +1,37 @@
 """Fit a register, CJS or multistate model, or apply a fitted one to other data."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from pathlib import Path
+from functools import partial
+from types import ModuleType
+from typing import Any
 
 import jax
 
-from popest_jax.errors import InputError
-from popest_jax.files import PathLike, check_folder
-from popest_jax.inference.checkpoints import Checkpoints
+from popest_jax.errors import InputError, WriteError
+from popest_jax.files import PathLike
 from popest_jax.inference.workers import open_workers
-from popest_jax.options import LEVEL, SEED, check_level, check_seed
-from popest_jax.register.data.findings import Reading
-from popest_jax.register.data.panel import Panel
-from popest_jax.register.data.spec import SpecLike, as_spec
-from popest_jax.register.data.steps import People
-from popest_jax.register.fitting.comparison import reduced_specs
-from popest_jax.register.fitting.fitted import FittedModel, ModelLike, as_model, save
-from popest_jax.register.fitting.pipeline import run
-from popest_jax.register.fitting.probabilities import Profile
-from popest_jax.register.options import Plan, check_outputs, check_precision
-from popest_jax.register.report import outputs
-from popest_jax.register.report.disclosure import Disclosure
-from popest_jax.register.solvers.partitions import prepare
-from popest_jax.results import Result, provenance
+from popest_jax.options import LEVEL, SEED, check_flag
+from popest_jax.register.data.spec import Spec, SpecLike
+from popest_jax.register.fitting import capture_pipeline, pipeline
+from popest_jax.register.fitting.fitted import ModelLike, as_model, save
+from popest_jax.register.fitting.job import Job
+from popest_jax.register.models import model_and_spec
+from popest_jax.register.models.base import Model
+from popest_jax.register.options import Options, Outputs, Profile
+from popest_jax.register.solvers.encoding import covariates_of
+from popest_jax.register.solvers.problem import Problem, problem_of
+from popest_jax.results import Result
 from popest_jax.tables import Data, read_table
+
+_READING = ("sheet", "decimal", "encoding", "unused")
 
 
 def fit(
     data: Data,
-    spec: SpecLike,
+    spec: SpecLike | Sequence[SpecLike],
     *,
+    model: Model | str | None = None,
     method: str = "mle",
     interval: str | None = None,
     subsets: int | None = None,
@@ -55,12 +55,19 @@ def fit(
     level: float = LEVEL,
     sheet: str | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
+    unused: str | Sequence[str] | None = None,
 ) -> Result:
     """Fit the model that `spec` describes to person-years or capture histories.
 
     Args:
-        spec: a `Spec`, a dict with the same keys, or the path of its TOML form.
+        data: a file, a Parquet folder or a data frame.
+        spec: a `Spec`, a dict with the same keys, or the path of its TOML form. For capture histories, a
+            list of them gives the candidates to compare.
+        model: a `Model` of your own, or a built-in's name, in place of the one that the spec names.
+        method: "mle", or "nuts" with its `chains` and `draws`.
         interval: "blb" (the default from 50,000 people), "bootstrap" (the default below), "wald" or "none".
+        subsets: how many, under "blb" (20).
         replicates: resamples for each subset under "blb" (100), or in all under "bootstrap" (500).
         starts: how many starting points to try; by default 4 for each class, and 1 for a plain CJS model.
         breakdown: covariates, or calls such as "bands(age, [36, 61])", by which to split the yearly counts.
@@ -71,40 +78,23 @@ def fit(
         min_cell: withhold counts below this. `round_to` rounds the others.
         save_model: a JSON file for the fitted model, which `load` and `apply` read.
         scheduler: a Dask scheduler's address, or any `concurrent.futures.Executor`.
-        out: a folder for the result and for finished work, from which the same call continues. `overwrite`
-            lets it replace the work of other data or another spec.
+        out: a folder for the result and for finished work, from which the same call continues.
+        overwrite: replace files that popest did not write, and the work of other data or another spec.
         precision: "float64", or "float32", the default on a TPU.
+        seed, level: of the random draws, and of every interval.
+        sheet, decimal, encoding, unused: how to read the table; `unused` sets columns aside.
+
+    Returns:
+        The coefficients as `estimates`, the counts and probabilities as `tables`, and a `FittedModel` as
+        `fitted`.
     """
-    check_folder(out)
-    check_outputs([data, spec], {"--decode": decode, "--leave-out": leave_out, "--save-model": save_model})
-    spec, precision = as_spec(spec), check_precision(precision)
-    plan = Plan(
-        method=method, interval=interval, subsets=subsets, replicates=replicates, chains=chains, draws=draws,
-        starts=starts, seed=seed, level=level,
-    ).checked()  # fmt: skip
-    wanted = outputs.wanted_outputs(
-        spec, breakdown, profile, decode, leave_out, Disclosure(min_cell, round_to)
-    )
-    if compare:
-        reduced_specs(spec)
-    if overwrite and out is None:
-        raise InputError("--overwrite applies only with --out. Leave it out.")
-    with jax.enable_x64(precision == "float64"), open_workers(scheduler) as workers:
-        table = read_table(data, sheet=sheet, decimal=decimal)
-        subject = {"data": [table.digest, sheet, decimal], "spec": spec.to_dict()}
-        origin, reading = provenance(table, {}), outputs.read(table, spec, wanted)
-        del table  # A register's text can take more memory than all that follows.
-        prepared = prepare(reading.people, reading.notes)
-        outputs.check_early(prepared, wanted)
-        plan = plan.for_data(prepared.people, prepared.structure)
-        settings = [plan.starts, plan.seed, plan.needs_hessian, precision, list(reading.left_out["id"])]
-        store = Checkpoints(None if out is None else Path(out) / "checkpoints", subject, settings, overwrite)
-        options = plan.to_dict() | wanted.to_dict() | {"compare": compare, "precision": precision}
-        origin |= {"options": options, "spec": spec.to_dict()}
-        result = run(prepared, reading, plan, wanted, compare, workers, store, origin)
-    if save_model is not None:
-        save(result, save_model)
-    return result.write(out)
+    given = dict(locals())
+    specs: list[Any] = list(spec) if isinstance(spec, list | tuple) else [spec]
+    candidates = [model_and_spec(one, model) for one in specs]
+    if len({one.is_register for _, one in candidates}) != 1:
+        raise InputError("Give one spec, or several that are all for capture histories.")
+    steps = _pipeline(candidates[0][1])
+    return _run(partial(steps.fit, candidates=candidates), given, steps.TABLES, specs)
 
 
 def apply(
@@ -119,50 +109,68 @@ def apply(
     round_to: int | None = None,
     scheduler: str | Executor | None = None,
     out: PathLike | None = None,
+    overwrite: bool = False,
     precision: str | None = None,
     seed: int = SEED,
     level: float = LEVEL,
     sheet: str | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
+    unused: str | Sequence[str] | None = None,
 ) -> Result:
     """Count and decode other data, such as next year's extract, with a model as it was fitted.
 
-    `fitted` is a result of `fit`, a `FittedModel` or a saved model's path. The options are those of `fit`.
+    Args:
+        data: whole histories, not only the new year.
+        fitted: a result of `fit`, a `FittedModel` or a saved model's path. The options are those of `fit`.
+
+    Returns:
+        The tables of `fit`, without estimates.
     """
-    check_folder(out)
-    check_outputs([data, fitted], {"--decode": decode, "--leave-out": leave_out})
-    fitted, precision = as_model(fitted), check_precision(precision)
-    seed, level = check_seed(seed), check_level(level)
-    wanted = outputs.wanted_outputs(
-        fitted.spec, breakdown, profile, decode, leave_out, Disclosure(min_cell, round_to)
+    given = dict(locals())
+    model = as_model(fitted)
+    steps = _pipeline(model.spec)
+    return _run(partial(steps.apply, fitted=model), given, steps.TABLES, [fitted])
+
+
+def build(
+    data: Data, spec: SpecLike, *, model: Model | str | None = None, plain: bool = False, **reading: Any
+) -> Problem:
+    """A model, starting parameters and data for use under your own `jit`, `grad`, `vmap` or NumPyro model.
+
+    Args:
+        data, spec, model: as for `fit`. The spec is taken as it is written.
+        plain: lay the data out for the plain forward recursion, not for the fast path to the same numbers.
+        reading: `sheet`, `decimal`, `encoding` and `unused`, as for `fit`.
+
+    Returns:
+        The parameters are on the logit scale and in the covariates' own units, like the estimates of `fit`.
+    """
+    model, spec = model_and_spec(spec, model)
+    people = (
+        _pipeline(spec).READER(read_table(data, **reading), spec, covariates_of(model, spec), False).people
     )
-    with jax.enable_x64(precision == "float64"), open_workers(scheduler) as workers:
-        table = read_table(data, sheet=sheet, decimal=decimal)
-        origin = provenance(table, {"seed": seed, "level": level, "precision": precision} | wanted.to_dict())
-        reading = outputs.read(table, fitted.spec, wanted)
-        del table
-        prepared = prepare(_as_fitted(reading, fitted), reading.notes, fitted.structure)
-        outputs.check_early(prepared, wanted)
-        tables, notes, value = outputs.tabulate(prepared, reading, fitted, wanted, level, seed, workers)
-    notes = ["The model was applied as it was fitted, not fitted to these data.", *notes, *reading.notes]
-    origin["fitted_to"] = fitted.provenance.get("input")
-    result = outputs.assemble(fitted, tables, {}, level, log_likelihood=value, notes=notes, provenance=origin)
-    return result.write(out)
+    return problem_of(people, model, check_flag("plain", plain))
 
 
-def _as_fitted(reading: Reading, fitted: FittedModel) -> People:
-    """The people, unless they hold something to which the model gives no probability."""
-    people, structure = reading.people, fitted.structure
-    if people.states != structure.states:
-        raise InputError(
-            f"The model has the states {', '.join(structure.states)}, and these data "
-            f"{', '.join(people.states)}."
-        )
-    if not isinstance(people, Panel):
-        return people
-    if people.removes_at_once and not structure.removes_at_once:
-        raise InputError(
-            "These data have removals in the year after a sure sign of life, which the model never met. "
-            "Fit it again."
-        )
-    return dataclasses.replace(people, removes_at_once=structure.removes_at_once)
+def _pipeline(spec: Spec) -> ModuleType:
+    return pipeline if spec.is_register else capture_pipeline
+
+
+def _run(
+    work: Callable[[Job], Result], given: Mapping[str, Any], tables: Sequence[str], inputs: list
+) -> Result:
+    options, outputs = Options.checked(given), Outputs.checked(given, tables, [given["data"], *inputs])
+    with jax.enable_x64(options.precision == "float64"), open_workers(given["scheduler"]) as workers:
+        job = Job(given["data"], {name: given[name] for name in _READING}, options, outputs, workers)
+        result = work(job)
+    writes = [partial(save, result, outputs.save_model)] if outputs.save_model is not None else []
+    for write in (*writes, partial(result.write, outputs.out)):
+        try:
+            write(overwrite=outputs.overwrite)
+        except WriteError as error:
+            job.failed_writes.append(error)
+    for error in job.failed_writes:
+        error.result = result
+        raise error
+    return result

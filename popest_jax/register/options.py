@@ -1,19 +1,19 @@
 """The options of a register fit, checked before any work is done."""
 
 import dataclasses
-import os
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
-from popest_jax import options
+from popest_jax import files, options, results
 from popest_jax.errors import InputError
 from popest_jax.files import PathLike
+from popest_jax.formulas.parsing import Factor, parse_factor
 from popest_jax.inference.subsets import subset_size
-from popest_jax.options import check_choice, check_count
+from popest_jax.options import check_choice, check_count, check_flag, refuse, repeated
 from popest_jax.register.data.steps import People
-from popest_jax.register.fitting.search import default_starts
 from popest_jax.register.models.parameters import Structure
+from popest_jax.register.report.disclosure import Disclosure
 from popest_jax.runtime import platform
 
 BLB_FROM = 50_000
@@ -27,69 +27,86 @@ MAX_NUTS_STEPS = 500_000
 _MOST_STORED = 2**27
 _SMALLEST_SUBSET = 10
 
+Profile = Mapping[str, Any] | str
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
+class Options:
     """How to fit. What is None is settled by `for_data`, or does not apply."""
 
-    method: str
-    interval: str | None
-    subsets: int | None
-    replicates: int | None
-    chains: int | None
-    draws: int | None
-    starts: int | None
+    method: str | None = None
+    interval: str | None = None
+    subsets: int | None = None
+    replicates: int | None = None
+    chains: int | None = None
+    draws: int | None = None
+    starts: int | None = None
+    compare: bool | None = None
+    precision: str
     seed: int
     level: float
 
-    def checked(self) -> "Plan":
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> Self:
+        """From the keywords of `fit` or `apply`."""
+        precision = given["precision"] or ("float32" if platform() == "tpu" else "float64")
         found: dict[str, Any] = {
-            "method": check_choice("--method", self.method, ("mle", "nuts")),
-            "seed": options.check_seed(self.seed),
-            "level": options.check_level(self.level),
+            "precision": check_choice("--precision", precision, ("float64", "float32")),
+            "seed": options.check_seed(given["seed"]),
+            "level": options.check_level(given["level"]),
         }
-        if self.starts is not None:
-            found["starts"] = check_count("--starts", self.starts, 1, MAX_STARTS)
+        if "method" not in given:
+            return cls(**found)
+
+        def only(names: Sequence[str], reason: str) -> None:
+            refuse({f"--{name}": given[name] for name in names}, f"does not apply to {reason}")
+
+        found["method"] = check_choice("--method", given["method"], ("mle", "nuts"))
+        found["compare"] = check_flag("--compare", given["compare"])
+        if given["starts"] is not None:
+            found["starts"] = check_count("--starts", given["starts"], 1, MAX_STARTS)
         if found["method"] == "nuts":
-            self._refuse(
+            only(
                 ("interval", "subsets", "replicates"),
                 "--method nuts, whose intervals come from the posterior",
             )
-            chains = options.CHAINS if self.chains is None else self.chains
-            sampling = options.check_sampling(chains, options.DRAWS if self.draws is None else self.draws)
-            return dataclasses.replace(self, **found, chains=sampling[0], draws=sampling[1])
-        self._refuse(("chains", "draws"), "--method mle")
-        if self.interval is not None:
-            found["interval"] = check_choice(
-                "--interval", self.interval, ("blb", "bootstrap", "wald", "none")
+            chains = options.CHAINS if given["chains"] is None else given["chains"]
+            chains, draws = options.check_sampling(
+                chains, options.DRAWS if given["draws"] is None else given["draws"]
             )
-            unused = {"blb": (), "bootstrap": ("subsets",)}.get(found["interval"], ("subsets", "replicates"))
-            self._refuse(unused, f"--interval {found['interval']}")
-        if self.subsets is not None:
-            found |= {"interval": "blb", "subsets": check_count("--subsets", self.subsets, 1, MAX_SUBSETS)}
-        if self.replicates is not None:
-            found["replicates"] = check_count("--replicates", self.replicates, 2, options.MAX_REPLICATES)
-        return dataclasses.replace(self, **found)
-
-    def _refuse(self, names: Sequence[str], reason: str) -> None:
-        for name in names:
-            if getattr(self, name) is not None:
-                raise InputError(f"--{name} does not apply to {reason}. Leave it out.")
+            return cls(**found, chains=chains, draws=draws)
+        only(("chains", "draws"), "--method mle")
+        if given["interval"] is not None:
+            interval = found["interval"] = check_choice(
+                "--interval", given["interval"], ("blb", "bootstrap", "wald", "none")
+            )
+            only(
+                {"blb": (), "bootstrap": ("subsets",)}.get(interval, ("subsets", "replicates")),
+                f"--interval {interval}",
+            )
+        if given["subsets"] is not None:
+            found |= {
+                "interval": "blb",
+                "subsets": check_count("--subsets", given["subsets"], 1, MAX_SUBSETS),
+            }
+        if given["replicates"] is not None:
+            found["replicates"] = check_count("--replicates", given["replicates"], 2, options.MAX_REPLICATES)
+        return cls(**found)
 
     @property
     def needs_hessian(self) -> bool:
         return self.interval not in ("blb", "none")
 
-    def for_data(self, data: People, structure: Structure) -> "Plan":
+    def for_data(self, data: People, structure: Structure) -> Self:
         people, steps, parameters = int(data.counts.sum()), int(data.lengths.sum()), len(structure.names)
-        plan = dataclasses.replace(self, starts=self.starts or default_starts(structure))
+        settled = dataclasses.replace(self, starts=self.starts or structure.default_starts())
         if self.method == "nuts":
             if steps > MAX_NUTS_STEPS:
                 raise InputError(
                     f"--method nuts takes at most {MAX_NUTS_STEPS:,} person-years, and these data have "
                     f"{steps:,}. At this size maximum likelihood gives the same answer: leave the option out."
                 )
-            return plan
+            return settled
         # Histories that come with counts are few however many animals they stand for.
         interval = self.interval or ("blb" if len(data.counts) >= BLB_FROM else "bootstrap")
         subsets = self.subsets or SUBSETS if interval == "blb" else None
@@ -109,30 +126,63 @@ class Plan:
             raise InputError(
                 f"With {parameters:,} parameters the limit is {most:,} resamples in all. Lower --replicates."
             )
-        return dataclasses.replace(plan, interval=interval, subsets=subsets, replicates=replicates)
+        return dataclasses.replace(settled, interval=interval, subsets=subsets, replicates=replicates)
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-def check_precision(precision: str | None) -> str:
-    if precision is None:
-        return "float32" if platform() == "tpu" else "float64"
-    return check_choice("--precision", precision, ("float64", "float32"))
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    """What was asked for, and where it goes."""
+
+    breakdowns: Sequence[Factor]
+    profiles: Sequence[dict[str, Any]]
+    disclosure: Disclosure
+    overwrite: bool
+    decode: PathLike | None
+    leave_out: PathLike | None
+    save_model: PathLike | None
+    out: PathLike | None
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any], tables: Iterable[str], inputs: Sequence[object]) -> Self:
+        """From the keywords of `fit` or `apply`. A file that could not be written is refused now."""
+        overwrite = check_flag("--overwrite", given["overwrite"])
+        paths = {
+            f"--{name}": given.get(name.replace("-", "_")) for name in ("decode", "leave-out", "save-model")
+        }
+        if given["out"] is None and not any(paths.values()):
+            refuse({"--overwrite": overwrite}, "applies only with --out, or another file to write")
+        for option in ("--decode", "--leave-out"):
+            if paths[option] is not None and not str(paths[option]).lower().endswith(
+                (".csv", ".csv.gz", ".parquet")
+            ):
+                raise InputError(f"{option} {paths[option]} needs the ending .csv, .csv.gz or .parquet.")
+        files.check_outputs(paths, overwrite=overwrite, inputs=inputs)
+        results.check_folder(given["out"], tables, overwrite=overwrite, inputs=[*inputs, *paths.values()])
+        factors = {
+            one.label: one for one in (parse_factor(str(text)) for text in repeated(given["breakdown"]))
+        }
+        disclosure = Disclosure(given["min_cell"], given["round_to"])
+        decode, leave_out, save_model = paths.values()
+        asked = list(factors.values()), parse_profiles(given["profile"])
+        return cls(*asked, disclosure, overwrite, decode, leave_out, save_model, given["out"])
+
+    def to_dict(self) -> dict[str, Any]:
+        named = {"breakdown": [factor.label for factor in self.breakdowns], "profile": self.profiles}
+        found = {name: value for name, value in (named | vars(self.disclosure)).items() if value}
+        return found | {"leave_out": self.leave_out is not None}
 
 
-def check_outputs(inputs: Sequence[object], outputs: dict[str, PathLike | None]) -> None:
-    """Refuse, before the work, a file that cannot be written or that would replace another of the run."""
-    taken = {Path(path).expanduser().resolve() for path in inputs if isinstance(path, str | Path)}
-    for option, path in outputs.items():
-        if path is None:
-            continue
-        target = Path(path).expanduser().resolve()
-        if target in taken:
-            raise InputError(f"{option} {path} would replace another file of this run. Choose another name.")
-        taken.add(target)
-        if option != "--save-model" and not target.name.lower().endswith((".csv", ".csv.gz", ".parquet")):
-            raise InputError(f"{option} {path} needs the ending .csv, .csv.gz or .parquet.")
-        nearest = next(parent for parent in target.parents if parent.exists())
-        if target.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"{option} {path} cannot be written. Choose another path.")
+def parse_profiles(profile: Profile | Sequence[Profile] | None) -> list[dict[str, Any]]:
+    return [_parse(one) for one in ([profile] if isinstance(profile, Mapping) else repeated(profile))]
+
+
+def _parse(profile: Profile) -> dict[str, Any]:
+    if isinstance(profile, Mapping):
+        return {str(name): value for name, value in profile.items()}
+    pairs = [part.partition("=") for part in re.split(r",(?=[^,]*=)", str(profile))]
+    if not all(name.strip() and value.strip() for name, _, value in pairs):
+        raise InputError(f"--profile must look like 'female=1,age=40', not {profile!r}.")
+    return {name.strip(): value.strip() for name, _, value in pairs}

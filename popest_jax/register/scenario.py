@@ -40,6 +40,20 @@ _EFFECTS = {
 _FEMALE_BY_REGION = (0.1, -0.2, 0.0, 0.1, 0.2, 0.1)
 
 
+def yearly_truth(counts: np.ndarray) -> list[dict[str, float]]:
+    """From each year's numbers listed and present."""
+    return [
+        {
+            "time": FIRST_YEAR + time,
+            "registered": listed,
+            "present": present,
+            "overcoverage": 1 - present / listed,
+        }
+        for time, (listed, present) in enumerate(counts.tolist())
+        if listed
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Scenario:
     """With `covariates` the formulas use sex, region, age and length of stay; without, only sex."""

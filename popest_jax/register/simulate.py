@@ -1,5 +1,6 @@
 """Simulate a national register in batches. It shares no code with the likelihood: each checks the other."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
@@ -10,21 +11,25 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from popest_jax.errors import InputError
+from popest_jax.errors import InputError, unknown
 from popest_jax.files import PathLike, write_text
 from popest_jax.inference.workers import open_workers
-from popest_jax.options import SEED, check_choice, check_count, check_seed
+from popest_jax.options import SEED, check_choice, check_count, check_flag, check_seed, refuse
 from popest_jax.progress import progress
+from popest_jax.register import generate
 from popest_jax.register import scenario as true
 from popest_jax.register.data.rows import MAX_OCCASIONS
 from popest_jax.register.data.spec import MAX_CLASSES, MAX_REGISTERS, Spec
-from popest_jax.register.data.transitions import ABROAD, DEAD, PRESENT
+from popest_jax.register.models import MODELS, model_and_spec
+from popest_jax.register.models.base import Model
 from popest_jax.register.scenario import Scenario
 from popest_jax.results import Simulation
 from popest_jax.tables import table_writer
 
 MAX_PEOPLE = 100_000_000
 _BATCH_STEPS = 700_000
+
+PRESENT, ABROAD, DEAD = range(3)
 
 Mask = Bool[np.ndarray, " person"]
 
@@ -57,17 +62,7 @@ class RegisterSimulation(Simulation):
         if "_counts" not in vars(self):
             for _ in self._batches():
                 pass
-        population = [
-            {
-                "time": true.FIRST_YEAR + time,
-                "registered": listed,
-                "present": present,
-                "overcoverage": 1 - present / listed,
-            }
-            for time, (listed, present) in enumerate(vars(self)["_counts"].tolist())
-            if listed
-        ]
-        return {**self._scenario.coefficients, "population": population}
+        return {**self._scenario.coefficients, "population": true.yearly_truth(vars(self)["_counts"])}
 
     def _batches(self) -> Iterator[pd.DataFrame]:
         size, counts = _BATCH_STEPS // self._scenario.years, np.zeros((self._scenario.years, 2), int)
@@ -95,9 +90,11 @@ class RegisterSimulation(Simulation):
 def simulate(
     people: int = 10_000,
     *,
+    model: Model | str | None = None,
+    coefficients: Mapping[str, float] | None = None,
     years: int = 14,
     registers: int = 10,
-    classes: int = 2,
+    classes: int | None = None,
     covariates: bool = True,
     false_positives: bool = True,
     struck_off: bool = False,
@@ -105,15 +102,24 @@ def simulate(
     format: str = "csv",
     seed: int = SEED,
     out: PathLike | None = None,
-) -> RegisterSimulation:
+    overwrite: bool = False,
+) -> RegisterSimulation | generate.ModelSimulation:
     """Simulate people who arrive evenly over the years, with an overcoverage that rises to about 10%.
 
     Args:
+        model: draw from this model, or built-in's name, without covariates. For capture histories, `people`
+            and `years` are the animals and the occasions.
+        coefficients: its true values by name, where they are not those from which a fit starts.
+        years, registers, classes: how many of each. There are two classes by default, and one under `model`.
+        false_positives: absent people can appear on `family_income`.
         covariates: sex, seven regions, age and length of stay; otherwise only sex.
         struck_off: the office removes some absent people late.
         stock_year: the file starts in this year (counted from 1), with the stock of people listed then.
         format: "csv" or "parquet", for `out` and `write`.
         out: a folder for the data, `spec.toml` and `truth.json`.
+
+    Returns:
+        The `data`, their `spec` and the `truth`.
     """
     years = check_count("--years", years, 2, MAX_OCCASIONS)
     if stock_year is not None:
@@ -121,15 +127,32 @@ def simulate(
             raise InputError("--stock-year needs --years 3 or more.")
         stock_year = check_count("--stock-year", stock_year, 2, years - 1)
     registers = check_count("--registers", registers, 2, MAX_REGISTERS)
-    classes = check_count("--classes", classes, 1, MAX_CLASSES)
+    classes = check_count("--classes", (1 if model else 2) if classes is None else classes, 1, MAX_CLASSES)
     scenario = Scenario(
-        years, registers, classes, bool(covariates), bool(false_positives), bool(struck_off), stock_year
+        years,
+        registers,
+        classes,
+        check_flag("covariates", covariates),
+        check_flag("false_positives", false_positives),
+        check_flag("struck_off", struck_off),
+        stock_year,
     )
     people, format = (
         check_count("--people", people, 1, MAX_PEOPLE),
         check_choice("--format", format, ("csv", "parquet")),
     )
-    return RegisterSimulation(scenario, people, check_seed(seed), format).write(out)
+    seed, overwrite = check_seed(seed), check_flag("--overwrite", overwrite)
+    if model is None:
+        refuse({"coefficients": coefficients}, "applies only with a model")
+        return RegisterSimulation(scenario, people, seed, format).write(out, overwrite)
+    refuse({"--stock-year": stock_year, "--format parquet": format != "csv"}, "does not apply to --model")
+    if isinstance(model, str) and model not in MODELS:
+        raise unknown("model", model, MODELS)
+    is_register = (MODELS[model] if isinstance(model, str) else model).reads == "person-years"
+    keys = dataclasses.replace(scenario, covariates=False).spec.to_dict() | {"formulas": {}, "pairs": ()}
+    model, spec = model_and_spec(keys if is_register else {"classes": classes}, model)
+    drawn = generate.person_years if is_register else generate.capture_histories
+    return drawn(model, spec, coefficients or {}, people, years, seed).write(out, overwrite)
 
 
 def _pattern_distributions(scenario: Scenario) -> Float[np.ndarray, "class sex age stay pattern"]:

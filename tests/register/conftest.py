@@ -1,6 +1,17 @@
 import pytest
 
 from popest_jax import register
+from popest_jax.register.api import _pipeline
+from popest_jax.register.models import model_and_spec
+from popest_jax.register.solvers.encoding import covariates_of
+from popest_jax.register.solvers.partitions import prepare
+from popest_jax.tables import read_table
+
+
+def structure_of(data, spec):
+    model, spec = model_and_spec(spec)
+    reading = _pipeline(spec).READER(read_table(data), spec, covariates_of(model, spec), False)
+    return prepare(reading.people, model, []).structure
 
 
 @pytest.fixture(scope="session")

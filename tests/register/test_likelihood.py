@@ -15,7 +15,7 @@ from popest_jax.register.fitting.fitted import FittedModel
 from popest_jax.register.models.patterns import PatternLogit, bits
 from popest_jax.register.solvers import partitions as prepare
 from popest_jax.register.solvers.stretches import weighted_log_likelihood
-from popest_jax.tables import read_table
+from tests.register.conftest import structure_of
 from tests.register.oracle import RegisterOracle, animal
 
 REGISTERS = ["a", "b", "c"]
@@ -103,10 +103,11 @@ def case(request):
     return spec, random_panel(spec) if spec.is_register else random_histories()
 
 
+@pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
 @pytest.mark.parametrize("scale", [1.0, 8.0], ids=["mild", "near 0 and 1"])
-def test_value_and_gradient_match_enumeration(case, scale, float64):
+def test_value_and_gradient_match_enumeration(case, scale, plain, float64):
     spec, frame = case
-    model, _, data, names = register.build(frame, spec)
+    model, _, data, names = register.build(frame, spec, plain=plain)
     rng = np.random.default_rng(5)
     params = rng.uniform(-scale, scale, len(names)) / (1 if scale == 1 else 2)
 
@@ -128,7 +129,7 @@ def value_and_gradient(model, params, data):
 
 def test_smoothing_viterbi_and_flows_match_enumeration(case, tmp_path):
     spec, frame = case
-    structure = prepare.prepare(prepare.read_people(read_table(frame), spec).people, []).structure.unscaled()
+    structure = structure_of(frame, spec).unscaled()
     params = np.random.default_rng(6).normal(size=len(structure.names))
     none = np.zeros((0, len(params)))
     result = register.apply(
@@ -138,8 +139,12 @@ def test_smoothing_viterbi_and_flows_match_enumeration(case, tmp_path):
     decoded = decoded.sort_values("id", key=lambda ids: ids.astype(int), kind="stable")
     people, _ = enumerated(spec, frame, dict(zip(structure.names, params, strict=True)))
     smoothed = np.concatenate([person.smoothed for person in people])
-    np.testing.assert_allclose(decoded[[f"p_{state}" for state in structure.states]], smoothed, atol=1e-10)
-    assert list(decoded["state"]) == [structure.states[state] for person in people for state in person.best]
+    np.testing.assert_allclose(
+        decoded[[f"p_{state}" for state in structure.statement.states]], smoothed, atol=1e-10
+    )
+    assert list(decoded["state"]) == [
+        structure.statement.states[state] for person in people for state in person.best
+    ]
     if spec.is_register:
         pairs = np.concatenate([person.pairs for person in people])
         expected = frame.assign(
@@ -164,14 +169,18 @@ def test_pattern_probabilities_match_the_plain_sum(paired, float64):
     expected = log_softmax((main[:, None] + shifts) @ holds.T + (holds @ pairs * holds).sum(axis=1), axis=-1)
 
     @jax.jit
-    def both(*arrays):
-        logit = PatternLogit(*arrays, paired)
-        return logit.log_probability(*np.divmod(np.arange(4 * 32), 32)), logit.every_pattern()
+    def both(main, shifts, pairs):
+        def at(main):
+            logit = PatternLogit(main, shifts, pairs, paired)
+            return jax.vmap(logit.log_weight)(
+                np.arange(32)
+            ) - logit.log_normaliser(), logit.on_each_register()
 
-    by_record, (low, high, between) = jax.device_get(both(main, shifts, pairs))
-    np.testing.assert_allclose(by_record.reshape(4, 32, 2).swapaxes(1, 2), expected, atol=1e-11)
-    whole = high[..., None] + low[:, :, None] + between.T
-    np.testing.assert_allclose(whole.reshape(4, 2, 32), expected, atol=1e-11)
+        return jax.vmap(at)(main)
+
+    logs, on_each = jax.device_get(both(main, shifts, pairs))
+    np.testing.assert_allclose(logs.swapaxes(1, 2), expected, atol=1e-11)
+    np.testing.assert_allclose(on_each, np.exp(expected) @ holds, atol=1e-11)
 
 
 def test_works_under_vmap_and_second_derivatives(float64):

@@ -177,7 +177,9 @@ def test_bad_options_exit_with_2(popest, small_files, options, message):
 
 
 def test_decoding_never_replaces_the_data(popest, small_files):
-    assert "would replace" in popest("register", "fit", *small_files, "--decode", small_files[0]).err
+    assert (
+        "another file of this run" in popest("register", "fit", *small_files, "--decode", small_files[0]).err
+    )
 
 
 def test_the_simulator_writes_what_it_holds(popest, tmp_path):

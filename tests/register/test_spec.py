@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from popest_jax import InputError, PopestError, register
 from popest_jax.formulas.parsing import parse_formula
-from popest_jax.register.solvers import partitions as prepare
 from popest_jax.tables import read_table
+from tests.register.conftest import structure_of
 
 PARTS = "x g year + - * : / ( ) ( ) [ ] , ~ 0 1 2 2.5 1e999 ** ^ "
-PARTS += "bands( C( log( I( sqrt( [1,2] 'a' ` | { } . __import__ _"
+PARTS += "bands( C( log( I( sqrt( == < & [1,2] 'a' ` | { } . __import__ _"
 formulas = st.lists(st.sampled_from(PARTS.split()), max_size=9).map(" ".join) | st.text(max_size=20)
 names = st.sampled_from(["a", "b", "a:b", "all", "stock", "cjs", "death", "survival", "~ x", ""])
 values = st.recursive(
@@ -38,7 +38,7 @@ TABLE = read_table(
 def test_any_formula_gives_columns_or_a_message(text):
     with contextlib.suppress(PopestError):
         spec = register.Spec(registers=["a"], formulas={"emigration": text})
-        assert prepare.prepare(prepare.read_people(TABLE, spec).people, []).structure.names
+        assert structure_of(TABLE, spec).names
 
 
 @given(
@@ -102,7 +102,7 @@ def test_formulas_never_run_code(formula, tmp_path):
 def test_bad_specs_name_the_cause(tmp_path, text, message):
     (tmp_path / "spec.toml").write_text(text)
     with pytest.raises(InputError, match=message):
-        register.Spec.from_toml(tmp_path / "spec.toml")
+        register.build(TABLE, tmp_path / "spec.toml")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

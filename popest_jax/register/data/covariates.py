@@ -1,18 +1,17 @@
 """The variables that formulas use: columns of the table, and those derived from the year."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from popest_jax.errors import InputError, unknown
 from popest_jax.formulas.parsing import Factor, Values
+from popest_jax.formulas.variables import read_variable
 from popest_jax.register.data.spec import Spec
 from popest_jax.tables import Table, name_key
-from popest_jax.tables.numbers import parse_numbers
 
 MISSING = -1
 
@@ -30,7 +29,7 @@ class Covariate(NamedTuple):
         """Without the numbers that no row has, so that a part of the data does not carry the whole."""
         if isinstance(self.values, pd.Index) or len(self.values) < len(self.codes) // 8:
             return self
-        return from_numbers(self.at(slice(None)))  # pyright: ignore[reportArgumentType]
+        return from_numbers(np.asarray(self.at(slice(None))))
 
     def at(self, rows: np.ndarray | slice) -> Values:
         if isinstance(self.values, pd.Index):
@@ -48,8 +47,6 @@ def derived_variables(spec: Spec) -> dict[str, str]:
     names = {"years_since_entry": "years_since_entry", "time": "time"}
     if spec.is_register:
         names[spec.time or "year"] = "time"
-    else:
-        names["state"] = "state"
     if spec.birth_time is not None:
         names["age"] = "age"
     return {name_key(name): meaning for name, meaning in names.items()}
@@ -57,11 +54,11 @@ def derived_variables(spec: Spec) -> dict[str, str]:
 
 def variable_at(
     spec: Spec,
-    name: str,
     covariates: Mapping[str, Covariate],
     rows: Int[np.ndarray, " step"],
     year: Int[np.ndarray, " step"],
     entry: Float[np.ndarray, " step"],
+    name: str,
 ) -> Values:
     match derived_variables(spec).get(name_key(name)):
         case "time":
@@ -71,18 +68,6 @@ def variable_at(
         case "age":
             return year - np.asarray(covariates[name_key(spec.birth_time)].at(rows))
     return covariates[name_key(name)].at(rows)
-
-
-def read_flags(table: Table, name: str) -> tuple[Bool[np.ndarray, " row"], Bool[np.ndarray, " row"]]:
-    """A yes/no column, and where it is blank although other cells say no, so that blank cannot mean no."""
-    blank = table.missing(name)
-    if not blank.any():
-        return table.indicators(name), blank
-    flags = np.zeros(len(table), bool)
-    flags[~blank] = dataclasses.replace(
-        table, frame=table.frame.loc[~blank, [table.column(name)]]
-    ).indicators(name)
-    return flags, blank if not flags[~blank].all() else np.zeros_like(blank)
 
 
 def read_covariates(
@@ -112,18 +97,9 @@ def read_covariates(
 
 
 def _read(table: Table, name: str, as_levels: bool) -> Covariate:
-    kind = table.kind(name)
-    if kind == "indicator" and not table.missing(name).all():
-        flags, blank = read_flags(table, name)
-        return Covariate(np.where(blank, np.int8(MISSING), flags.view(np.int8)), np.array([0.0, 1.0]))
-    if kind in ("indicator", "number"):
-        return from_numbers(table.numbers(name))
-    text = table.text(name) if as_levels else table.categories(name, f"write C({name})")
-    if not as_levels and np.isfinite(parse_numbers(text.categories, ".")).mean() > 0.6:
-        # Mostly numbers: a stray word must not turn them into dozens of categories.
-        try:
-            table.numbers(name)
-        except InputError as error:
-            raise InputError(f"{error} If they are categories, write C({name}).") from error
-    text = text.set_categories(text.categories[text.categories != ""].sort_values())
-    return Covariate(text.codes, text.categories)
+    values = read_variable(table, name, as_levels)
+    return (
+        Covariate(values.codes, values.categories)
+        if isinstance(values, pd.Categorical)
+        else from_numbers(values)
+    )

@@ -1,7 +1,8 @@
 """Capture histories, for the CJS and multistate models."""
 
 import dataclasses
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,7 @@ from popest_jax.register.data.findings import Finding, Reading
 from popest_jax.register.data.rows import MAX_OCCASIONS
 from popest_jax.register.data.rules import offenders
 from popest_jax.register.data.spec import Spec
-from popest_jax.register.data.steps import UNKNOWN, Cells, Profiles, Steps, spans
-from popest_jax.register.solvers.stretches import CERTAIN, IMPOSSIBLE
+from popest_jax.register.data.steps import Columns, Steps, spans
 from popest_jax.tables import Table, name_key
 
 MAX_STATES = 12
@@ -35,6 +35,10 @@ class Histories:
     covariates: dict[str, Covariate]
 
     @property
+    def traits(self) -> dict[str, Any]:
+        return {"marks": self.states[:-1]}
+
+    @property
     def times(self) -> range:
         return range(1, self.seen.shape[1] + 1)
 
@@ -47,31 +51,15 @@ class Histories:
         return dataclasses.replace(self, **arrays, covariates=covariates)
 
     def steps(self) -> Steps:
-        """Kind 0 is a step between occasions, and kind 1 + s the first capture in state s."""
         person, time = np.repeat(np.arange(len(self.counts)), self.lengths), spans(self.release, self.lengths)
         seen, release = self.seen[person, time], self.release[person]
         first = time == release
-        return Steps(
-            person,
-            time,
-            first,
-            np.maximum(seen, UNKNOWN),
-            np.where(first, 1 + seen, 0),
-            seen,
-            {"survival": ~first, "movement": ~first, "detection": ~first & (seen != NOT_SURVEYED)},
-            lambda name: variable_at(self.spec, name, self.covariates, person, time + 1, release + 1.0),
-        )
+        variable = partial(variable_at, self.spec, self.covariates, person, time + 1, release + 1.0)
+        events, marks = {"released": np.where(first, seen, 0)}, {"mark": np.where(first, NOT_SURVEYED, seen)}
+        return Steps(person, time, first, events, marks, variable)
 
-    def cells(self, steps: Steps, observed: Profiles) -> Cells:
-        live = len(self.states) - 1
-        move = np.full((live + 1, live + 1, live + 1), -1 - IMPOSSIBLE)
-        move[0, :live] = np.arange(live * (live + 1)).reshape(live, live + 1)
-        move[0, live, live] = move[1 + np.arange(live), 0, np.arange(live)] = -1 - CERTAIN
-        show = np.full((len(steps), live + 1), CERTAIN, np.int32)
-        rows = steps.scored["detection"]
-        missed = 2 + 2 * (live * observed.of_step[rows, None] + np.arange(live))
-        show[rows, :live] = missed + (steps.seen[rows, None] >= 0)
-        return Cells(move, live * (live + 1), show, {})
+    def decoded(self, steps: Steps, columns: Columns) -> Columns:
+        return columns
 
 
 def read_histories(table: Table, spec: Spec, factors: list[Factor], leave_out: bool) -> Reading:

@@ -6,10 +6,11 @@ import numpy as np
 
 from popest_jax.errors import InputError, first_few
 from popest_jax.formulas.parsing import Factor
-from popest_jax.register.data import transitions as kinds
+from popest_jax.register.data import events as kinds
 from popest_jax.register.data.covariates import MISSING, Covariate
+from popest_jax.register.data.events import among, is_listed
 from popest_jax.register.data.findings import Finding, Reading
-from popest_jax.register.data.panel import Panel, among, is_listed, running_registers
+from popest_jax.register.data.panel import Panel, running_registers
 from popest_jax.register.data.rows import ENTRY, RowMask, Rows, read_rows
 from popest_jax.register.data.rules import Listing, disagreeing_repeats, follow_listing, offenders
 from popest_jax.register.data.spec import EVENTS, Spec

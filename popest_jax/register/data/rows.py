@@ -12,7 +12,8 @@ from jaxtyping import Bool, Int
 
 from popest_jax.errors import InputError
 from popest_jax.formulas.parsing import Factor
-from popest_jax.register.data.covariates import Covariate, from_numbers, read_covariates, read_flags
+from popest_jax.formulas.variables import read_flags
+from popest_jax.register.data.covariates import Covariate, from_numbers, read_covariates
 from popest_jax.register.data.panel import RowInts, running_registers
 from popest_jax.register.data.spec import EVENTS, Spec
 from popest_jax.runtime import thread_map

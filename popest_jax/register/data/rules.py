@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from popest_jax.errors import InputError, first_few
-from popest_jax.register.data import transitions as kinds
+from popest_jax.register.data import events as kinds
 from popest_jax.register.data.panel import RowInts
 from popest_jax.register.data.rows import RowMask, Rows
 from popest_jax.register.data.spec import Spec

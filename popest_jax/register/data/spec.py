@@ -10,8 +10,9 @@ from typing import Any
 
 from popest_jax import files
 from popest_jax.errors import InputError, unknown
-from popest_jax.formulas.parsing import Factor, Formula, parse_formula
+from popest_jax.formulas.parsing import Factor, parse_formula
 from popest_jax.options import check_choice, check_count
+from popest_jax.register.data.capture_keys import CaptureKeys, check_text
 from popest_jax.tables import name_key
 
 FORMAT = 1
@@ -19,26 +20,16 @@ MAX_REGISTERS = 20
 MAX_CLASSES = 10
 
 EVENTS = ("death", "emigration", "reimmigration", "struck_off")
-# Each formula of a register model, with what the spec must hold for it to apply.
-_REGISTER_FORMULAS = {
-    "survival": "a death column under [events]",
-    "emigration": "",
-    "reimmigration": "",
-    "deregistration": "an emigration column under [events]",
-    "struck_off": "a struck_off column under [events]",
-    "initially_absent": 'first_year = "stock"',
-    "registers": "",
-    "false_positives": "registers named in false_positives",
-    "false_positives_after_death": "a death column under [events], and registers named in false_positives",
-}
-_CAPTURE_FORMULAS = {"cjs": ("survival", "detection"), "multistate": ("survival", "movement", "detection")}
-_CAPTURE_KEYS = ("history", "count")
-_SHARED_KEYS = ("model", "id", "birth_time", "classes", "formulas")
+_SHARED_KEYS = ("format", "model", "id", "birth_time", "classes", "formulas")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Spec:
-    """A register, CJS or multistate model. The fields are the keys of the TOML form."""
+class Spec(CaptureKeys):
+    """What to fit: the model's name, the roles of the columns, and the formulas.
+
+    The fields are the keys of the TOML form, which the guide describes. A spec with `registers` is for
+    person-years, and one without for capture histories.
+    """
 
     model: str = "register"
     id: str | None = None
@@ -51,18 +42,16 @@ class Spec:
     pairs: str | Sequence[str] = ()
     classes: int = 1
     class_registers: Sequence[str] = ()
-    history: str | None = None
-    count: str | None = None
     events: Mapping[str, str] = dataclasses.field(default_factory=dict)
     register_years: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     formulas: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._set(model=check_choice("model", self.model, ("register", *_CAPTURE_FORMULAS)))
+        self._set(model=check_text("model", self.model).strip().lower())
         self._set(classes=check_count("classes", self.classes, 1, MAX_CLASSES))
-        for key in ("id", "time", "birth_time", "first_year", "entry_time", *_CAPTURE_KEYS):
+        for key in ("id", "time", "birth_time", "first_year", "entry_time"):
             if getattr(self, key) is not None:
-                _text(key, getattr(self, key))
+                check_text(key, getattr(self, key))
         for key in ("registers", "false_positives", "class_registers", "pairs"):
             self._set(**{key: _texts(key, getattr(self, key))})
         for key in ("events", "register_years", "formulas"):
@@ -70,17 +59,18 @@ class Spec:
                 raise InputError(f"{key} must be a table of names and values, such as [{key}] in TOML.")
             self._set(**{key: dict(getattr(self, key))})
         for key in self.to_dict():
-            if key not in ("format", *_SHARED_KEYS) and (key in _CAPTURE_KEYS) == self.is_register:
+            if key not in _SHARED_KEYS and (key in CaptureKeys.__annotations__) == self.is_register:
                 remedy = 'set model = "cjs" or "multistate"' if self.is_register else 'set model = "register"'
                 raise InputError(f"{key} does not apply to a {self.model} model. Remove it, or {remedy}.")
         if self.is_register:
             self._check_registers()
             self._check_events_and_years()
-        self._check_formulas()
+        else:
+            self._check_capture_keys()
+        self.factors()
 
-    def _set(self, **values: Any) -> None:
-        for key, value in values.items():
-            object.__setattr__(self, key, value)
+    def __hash__(self) -> int:
+        return hash((self.model, self.classes, self.registers))
 
     def _register(self, name: object, where: str) -> str:
         for register in self.registers:
@@ -108,7 +98,7 @@ class Spec:
         for event, column in self.events.items():
             if event not in EVENTS:
                 raise unknown("event", event, EVENTS, "[events]")
-            _text(event, column)
+            check_text(event, column)
         if "reimmigration" in self.events and not {"emigration", "struck_off"} & set(self.events):
             raise InputError(
                 "A reimmigration column needs an emigration or struck_off column under [events]."
@@ -127,43 +117,20 @@ class Spec:
             years[self._register(name, "[register_years]")] = (int(span[0]), int(span[1]))
         self._set(register_years=years)
 
-    def _check_formulas(self) -> None:
-        valid = _REGISTER_FORMULAS if self.is_register else _CAPTURE_FORMULAS[self.model]
-        for name, text in self.formulas.items():
-            if name not in valid:
-                raise unknown("formula", name, valid, "[formulas]")
-            try:
-                parse_formula(_text(name, text))
-            except InputError as error:
-                raise InputError(f"In the formula for {name}: {error}") from error
-            if name not in self.parsed_formulas():
-                raise InputError(
-                    f"The formula for {name} needs {_REGISTER_FORMULAS[name]}. Add that, or remove it."
-                )
-
     @property
     def is_register(self) -> bool:
-        return self.model == "register"
-
-    def parsed_formulas(self) -> dict[str, Formula]:
-        """Every formula that the model has, whether written or left at `~ 1`."""
-        false_positives, deaths = bool(self.false_positives), "death" in self.events
-        after_death = "false_positives_after_death"
-        applies = {
-            "survival": deaths,
-            "deregistration": "emigration" in self.events,
-            "struck_off": "struck_off" in self.events,
-            "initially_absent": self.first_year == "stock",
-            "false_positives": false_positives,
-            after_death: false_positives and deaths and after_death in self.formulas,
-        }
-        names = _CAPTURE_FORMULAS.get(self.model) or [
-            name for name in _REGISTER_FORMULAS if applies.get(name, True)
-        ]
-        return {name: parse_formula(self.formulas.get(name, "~ 1")) for name in names}
+        """Whether the data are person-years, not capture histories."""
+        return self.model == "register" or bool(self.registers)
 
     def factors(self) -> list[Factor]:
-        return [factor for formula in self.parsed_formulas().values() for factor in formula.factors]
+        """The variables and calls in the written formulas."""
+        found = []
+        for name, text in self.formulas.items():
+            try:
+                found += parse_formula(check_text(name, text)).factors
+            except InputError as error:
+                raise InputError(f"In the formula for {name}: {error}") from error
+        return found
 
     def pair_positions(self) -> list[tuple[int, int]]:
         """The pair terms, as positions among the registers."""
@@ -183,12 +150,14 @@ class Spec:
         return {"format": FORMAT, **given}
 
     def to_toml(self) -> str:
+        """The text of the TOML form."""
         import tomli_w
 
         return tomli_w.dumps(self.to_dict())
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "Spec":
+        """The spec with these keys, after checking them."""
         keys = [field.name for field in dataclasses.fields(cls)]
         if content.get("format", FORMAT) != FORMAT:
             raise InputError(
@@ -198,15 +167,16 @@ class Spec:
             if key not in ("format", *keys):
                 raise unknown("key", key, keys, "the spec")
             for inner in value if key in ("events", "formulas") and isinstance(value, Mapping) else ():
-                if inner in keys and inner not in _REGISTER_FORMULAS:
+                if inner in keys and inner not in ("registers", "false_positives"):
                     raise InputError(f"{inner} stands under [{key}]. Move it above the first [heading].")
         return cls(**{key: value for key, value in content.items() if key != "format"})
 
     @classmethod
-    def from_toml(cls, path: files.PathLike) -> "Spec":
+    def from_toml(cls, path: files.PathLike, **defaults: Any) -> "Spec":
+        """The spec in a TOML file. `defaults` are for keys that the file lacks."""
         text = files.decode(files.read_bytes(path))
         try:
-            return cls.from_dict(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
+            return cls.from_dict(defaults | tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
         except InputError as error:
             raise InputError(f"{os.fspath(path)}: {error}") from error
         except (ValueError, RecursionError) as error:
@@ -219,25 +189,19 @@ class Spec:
 SpecLike = Spec | Mapping[str, Any] | files.PathLike
 
 
-def as_spec(spec: SpecLike) -> Spec:
+def as_spec(spec: SpecLike, **defaults: Any) -> Spec:
     if isinstance(spec, Spec):
         return spec
     if isinstance(spec, Mapping):
-        return Spec.from_dict(spec)
+        return Spec.from_dict(defaults | dict(spec))
     if isinstance(spec, str | os.PathLike):
-        return Spec.from_toml(spec)
+        return Spec.from_toml(spec, **defaults)
     raise InputError(
         f"The spec must be a register.Spec or the path of a TOML file, not {type(spec).__name__}."
     )
 
 
-def _text(key: str, value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise InputError(f"{key} must be text between quotes, not {value!r}.")
-    return value
-
-
 def _texts(key: str, value: object) -> tuple[str, ...]:
     if not isinstance(value, str | list | tuple):
         raise InputError(f'{key} must be a list of names, such as ["job"], not {value!r}.')
-    return tuple(_text(key, item) for item in ([value] if isinstance(value, str) else value))
+    return tuple(check_text(key, item) for item in ([value] if isinstance(value, str) else value))

@@ -1,7 +1,7 @@
 """People's histories as one step for each person and year: what both kinds of data turn into."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -11,11 +11,9 @@ from jaxtyping import Bool, Float, Int, Shaped
 from popest_jax.formulas.parsing import Factor, Values
 from popest_jax.register.data.spec import Spec
 
-UNKNOWN = -1
-# The formulas that describe what is seen in a year. The others describe the step into it.
-OBSERVATION_FORMULAS = ("registers", "false_positives", "false_positives_after_death", "detection")
-
 StepInts = Int[np.ndarray, " step"]
+StepMask = Bool[np.ndarray, " step"]
+Columns = Mapping[str, Shaped[np.ndarray, " step"]]
 
 
 class Profiles(NamedTuple):
@@ -28,61 +26,45 @@ class Profiles(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Steps:
-    """Steps in order of person and time. A person's first step leads from nowhere to their starting state.
+    """Steps in order of person and time. A person's first step leads to their starting state.
 
     Attributes:
-        state: the state after the step, where the records leave no doubt, else `UNKNOWN`.
-        kind: which of the model's transition matrices applies.
-        seen: the pattern of registers, or the state that an animal was seen in.
-        scored: the steps on which each formula bears.
+        time: the step's year or occasion, counted from 0.
+        events: what a model's `initial` and `transition` read about each step.
+        seen: what its `emission` reads.
         variable: a covariate's value in each step's own year.
     """
 
     person: StepInts
     time: StepInts
-    first: Bool[np.ndarray, " step"]
-    state: StepInts
-    kind: StepInts
-    seen: StepInts
-    scored: Mapping[str, Bool[np.ndarray, " step"]]
+    first: StepMask
+    events: Columns
+    seen: Columns
     variable: Callable[[str], Values]
 
     def __len__(self) -> int:
         return len(self.person)
 
-    @property
-    def before(self) -> StepInts:
-        return np.where(self.first, 0, np.roll(self.state, 1))
-
     def profiles(self, factors: Sequence[Factor], *, year_before: bool = False) -> Profiles:
         unique = {factor.label: factor for factor in factors}
         values = {label: factor.evaluate(self.variable) for label, factor in unique.items()}
-        codes, examples = distinct(len(self), *(_codes(value) for value in values.values()))
+        codes, examples = distinct_rows(len(self), values.values())
         if year_before:
             codes = np.where(self.first, codes, np.roll(codes, 1))
         return Profiles(codes, {label: value[examples] for label, value in values.items()}, len(examples))
 
 
-class Cells(NamedTuple):
-    """Where a model's tables hold the log-probabilities of some steps.
-
-    `move[kind]` counts from a profile's first cell; negative entries are -1 - a fixed cell. `records` are the
-    arrays that the model needs beside its design matrices.
-    """
-
-    move: Int[np.ndarray, "kind state state"]
-    moves_per_profile: int
-    show: Int[np.ndarray, "step state"]
-    records: dict[str, np.ndarray]
-
-
 class People(Protocol):
-    """Checked data: a register's person-years, or capture histories."""
+    """Checked data: a register's person-years, or capture histories.
+
+    `traits` are facts about the whole of the data, which become the model's fields of those names.
+    `decoded` may add to, or correct, the columns that `--decode` writes.
+    """
 
     @property
     def spec(self) -> Spec: ...
     @property
-    def states(self) -> tuple[str, ...]: ...
+    def traits(self) -> dict[str, Any]: ...
     @property
     def counts(self) -> Float[np.ndarray, " person"]: ...
     @property
@@ -93,13 +75,19 @@ class People(Protocol):
     def under(self, spec: Spec) -> Self: ...
     def take(self, people: Int[np.ndarray, " member"]) -> Self: ...
     def steps(self) -> Steps: ...
-    def cells(self, steps: Steps, observed: Profiles) -> Cells: ...
+    def decoded(self, steps: Steps, columns: Columns) -> Columns: ...
 
 
-def _codes(values: Values) -> StepInts:
-    if isinstance(values, pd.Categorical):
-        return values.codes.astype(np.int64) + 1
-    return pd.factorize(values, use_na_sentinel=False)[0]
+def distinct_rows(size: int, columns: Iterable[Values]) -> tuple[StepInts, Int[np.ndarray, " code"]]:
+    """`distinct` for columns of any kind."""
+
+    def codes(values: Values) -> StepInts:
+        if isinstance(values, pd.Categorical):
+            return values.codes.astype(np.int64) + 1
+        is_code = values.dtype.kind in "biu" and values.min(initial=0) >= 0
+        return values if is_code else pd.factorize(values, use_na_sentinel=False)[0]
+
+    return distinct(size, *map(codes, columns))
 
 
 def distinct(

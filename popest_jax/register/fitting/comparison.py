@@ -7,17 +7,13 @@ import pandas as pd
 
 from popest_jax.errors import InputError
 from popest_jax.inference.checkpoints import Checkpoints
-from popest_jax.inference.partitioned import Partitioned
 from popest_jax.inference.wald import uncertainty
-from popest_jax.inference.workers import Workers
 from popest_jax.register.data.spec import Spec
-from popest_jax.register.data.steps import People
-from popest_jax.register.fitting.decoding import survey
+from popest_jax.register.fitting import counts
 from popest_jax.register.fitting.intervals import count_parameters
-from popest_jax.register.fitting.search import default_starts, estimate
-from popest_jax.register.report.disclosure import Disclosure
+from popest_jax.register.fitting.job import Fit, Job
+from popest_jax.register.fitting.search import estimate
 from popest_jax.register.solvers.partitions import prepare
-from popest_jax.register.solvers.stretches import weighted_log_likelihood
 
 
 def reduced_specs(spec: Spec) -> dict[str, Spec]:
@@ -35,34 +31,31 @@ def reduced_specs(spec: Spec) -> dict[str, Spec]:
 
 
 def compare_models(
-    people: People,
-    full: tuple[float, int],
-    tables: Mapping[str, pd.DataFrame],
-    seed: int,
-    workers: Workers,
+    job: Job,
+    full: Fit,
+    specs: Mapping[str, Spec],
     checkpoints: Checkpoints,
-    disclosure: Disclosure,
+    population: pd.DataFrame | None = None,
 ) -> dict[str, pd.DataFrame]:
-    """`full` is the fitted model's log-likelihood and number of parameters, and `tables` are its tables."""
-    rows = [("full", *full, True)]
+    """`population` is the fitted model's table of that name, if it has one."""
+    if not specs:
+        return {}
+    rows = [("full", full.maximum.optimum.value, full.inference.n_parameters, True)]
     yearly = (
-        tables["population"][["time", "overcoverage"]].rename(columns={"overcoverage": "full"})
-        if "population" in tables
-        else None
+        None
+        if population is None
+        else pd.DataFrame({"time": population["time"], "full": population["overcoverage"]})
     )
-    for name, spec in reduced_specs(people.spec).items():
-        prepared = prepare(people.under(spec), [])
-        whole = Partitioned(weighted_log_likelihood, workers.share(prepared.partitions), workers)
-        optimum = estimate(
-            prepared, whole, default_starts(prepared.structure), seed, checkpoints.within(name), False
-        ).optimum
+    options = dataclasses.replace(job.options, interval="none", starts=None)
+    for name, spec in specs.items():
+        prepared = prepare(full.prepared.people.under(spec), full.prepared.structure.statement, [])
+        optimum = estimate(prepared, prepared.on(job.workers), options, checkpoints.within(name)).optimum
         size = count_parameters(prepared.structure, optimum.params, uncertainty(optimum.information))
         rows.append((name, optimum.value, size, optimum.converged))
-        if yearly is not None and optimum.converged:
-            tally = survey(prepared, optimum.params, workers).tally
-            assert tally is not None
-            present = disclosure.publish(tally["present"]).to_numpy()
-            yearly[name.replace(" ", "_")] = (1 - present / tables["population"]["registered"]).clip(lower=0)
+        if yearly is not None and population is not None and optimum.converged:
+            tally = counts.totals(prepared, optimum.params, job).tally.xs(0, level="breakdown")
+            present = job.outputs.disclosure.publish(tally["present"]).to_numpy()
+            yearly[name.replace(" ", "_")] = (1 - present / population["registered"]).clip(lower=0)
     models = pd.DataFrame(rows, columns=["model", "log_likelihood", "n_parameters", "converged"])
     models["aic"] = 2 * models["n_parameters"] - 2 * models["log_likelihood"]
     models["delta_aic"] = models["aic"] - models["aic"].min()

@@ -1,57 +1,92 @@
-"""Intervals for the real yearly counts: the uncertainty of the parameters, and that of the hidden states."""
+"""The real yearly counts, with the uncertainty of the parameters and that of the hidden states."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from popest_jax.errors import EstimationError, first_few
 from popest_jax.formulas.parsing import Factor
 from popest_jax.inference.spread import central_quantiles
-from popest_jax.inference.workers import Workers
 from popest_jax.progress import progress
-from popest_jax.register.fitting import tallies
-from popest_jax.register.fitting.decoding import Survey
+from popest_jax.register.data.panel import Panel
+from popest_jax.register.fitting import expected, tallies
+from popest_jax.register.fitting.decoding import Smoothed, smooth_everyone
 from popest_jax.register.fitting.fitted import FittedModel
-from popest_jax.register.fitting.tallies import HIDDEN
-from popest_jax.register.solvers.encoding import encode, piece_of, with_design
-from popest_jax.register.solvers.lanes import common_sizes, pad, room, stack
-from popest_jax.register.solvers.partitions import Prepared, chunk_steps
+from popest_jax.register.fitting.job import Job
+from popest_jax.register.models.parameters import Vector
+from popest_jax.register.report.goodness import Row, goodness_table
+from popest_jax.register.report.tables import HIDDEN
+from popest_jax.register.solvers.encoding import design_of, encode
+from popest_jax.register.solvers.packing import common_sizes, pad, room, stack
+from popest_jax.register.solvers.partitions import Prepared
 
+# People in doubt in each year on whom the counts are redone for every parameter draw.
+_SAMPLED_IN_DOUBT = 1500
 _DRAWS_PER_TASK = 64
 # Each parameter draw is paired with this many draws of the states, which cost next to nothing.
 _STATE_DRAWS = 8
 
 
+class Totals(NamedTuple):
+    """At the estimate. `chances` are those of each person to be in the sample for the parameter draws."""
+
+    log_likelihood: float
+    goodness: pd.DataFrame
+    tally: pd.DataFrame
+    chances: Float[np.ndarray, " person"]
+
+
+def totals(prepared: Prepared, params: Vector, job: Job, ids: pd.Index | None = None) -> Totals:
+    people = prepared.people
+    assert isinstance(people, Panel)
+    summarise = partial(
+        _summary, job.outputs.breakdowns, expected.common_patterns(people), len(people.counts)
+    )
+    counted = tallies.counted_moves(prepared.structure.statement)
+    value, parts = smooth_everyone(prepared, params, job, summarise, ids, counted)
+    rows, tally, chances = zip(*parts, strict=True)
+    goodness = goodness_table([row for part in rows for row in part], people.times)
+    return Totals(value, goodness, pd.concat(tally).groupby(tallies.KEYS).sum(), np.concatenate(chances))
+
+
+def _summary(
+    breakdowns: Sequence[Factor], patterns: np.ndarray, population: int, part: Smoothed
+) -> tuple[list[Row], pd.DataFrame, np.ndarray]:
+    encoded, wanted = part.encoded, _SAMPLED_IN_DOUBT * len(part.people.counts) / population
+    groups, hidden = (
+        tallies.groups_of(encoded.steps, breakdowns),
+        tallies.hidden_probabilities(encoded, part.posterior),
+    )
+    tally = tallies.tally(part.people.spec, part.model, encoded, groups, hidden)
+    return (
+        list(expected.register_rows(part, patterns)),
+        tally,
+        tallies.sampling_chances(encoded, groups, hidden, wanted),
+    )
+
+
 def _changes(
-    prepared: Prepared,
-    found: Survey,
-    points: Float[np.ndarray, "point parameter"],
-    breakdowns: Sequence[Factor],
-    seed: int,
-    workers: Workers,
+    prepared: Prepared, found: Totals, points: Float[np.ndarray, "point parameter"], job: Job
 ) -> Float[np.ndarray, "point group hidden"]:
     """How each count differs at each point from its value at the first, from a weighted sample of people."""
-    assert found.tally is not None and found.chances is not None
     people, structure = prepared.people, prepared.structure
-    chosen = np.flatnonzero(np.random.default_rng([seed, 6]).random(len(found.chances)) < found.chances)
+    chosen = np.flatnonzero(
+        np.random.default_rng([job.options.seed, 6]).random(len(found.chances)) < found.chances
+    )
     pieces = []
-    for some in np.array_split(chosen, -(-people.lengths[chosen].sum() // chunk_steps(people))):
-        part = people.take(some)
-        encoded = encode(part)
-        groups = tallies.groups_of(encoded.steps, breakdowns)
+    for some in np.array_split(chosen, -(-people.lengths[chosen].sum() // prepared.chunk_steps)):
+        encoded = encode(people.take(some), structure.statement)
+        groups = tallies.groups_of(encoded.steps, job.outputs.breakdowns)
+        chunk = encoded.data(np.ones(len(some)), design_of(structure, encoded.scored))
         places = tallies.places_of(encoded, groups, 1 / found.chances[some])
-        pieces.append(
-            (
-                with_design(piece_of(part, encoded), structure),
-                places,
-                found.tally.index.get_indexer(groups.index),
-            )
-        )
+        pieces.append((chunk, places, found.tally.index.get_indexer(groups.index)))
     sizes = common_sizes([chunk for chunk, _, _ in pieces])
-    doubtful = room(max(len(places.slot) for _, places, _ in pieces))
+    doubtful = room(max(np.size(places.slot) for _, places, _ in pieces))
     groups = room(max(len(rows) for _, _, rows in pieces))
     firsts = range(0, len(points), _DRAWS_PER_TASK)
 
@@ -65,29 +100,20 @@ def _changes(
     counts = np.zeros((len(firsts) * _DRAWS_PER_TASK, len(found.tally), len(HIDDEN)))
     places = [(rows, first) for _, _, rows in pieces for first in firsts]
     with progress("Counts", len(places)) as advance:
-        for (rows, first), values in zip(places, workers.run(tasks()), strict=True):
+        for (rows, first), values in zip(places, job.workers.run(tasks()), strict=True):
             counts[first : first + _DRAWS_PER_TASK, rows] += values[:, : len(rows)]
             advance(1)
     return counts[1 : len(points)] - counts[0]
 
 
-def with_intervals(
-    prepared: Prepared,
-    found: Survey,
-    model: FittedModel,
-    breakdowns: Sequence[Factor],
-    level: float,
-    seed: int,
-    workers: Workers,
-) -> pd.DataFrame:
+def with_intervals(prepared: Prepared, found: Totals, model: FittedModel, job: Job) -> pd.DataFrame:
     """The tally, with limits for each hidden count. A count that the data cannot determine becomes NaN."""
-    assert found.tally is not None
-    frame, points = found.tally.copy(), model.points()
+    frame, points, seed, level = found.tally.copy(), model.points(), job.options.seed, job.options.level
     centre = frame[list(HIDDEN)].to_numpy(float)
     noise = np.sqrt(frame[[f"{name}_variance" for name in HIDDEN]].to_numpy(float))
     limits = np.full((2, *centre.shape), np.nan)
     if len(points) > 1:
-        along_flat, drawn = model.split(_changes(prepared, found, points, breakdowns, seed, workers))
+        along_flat, drawn = model.split(_changes(prepared, found, points, job))
         if len(drawn):
             rng = np.random.default_rng([seed, 7])
             # One set of normal draws serves every count, and each comes with both signs.
@@ -105,3 +131,18 @@ def with_intervals(
     for place, name in enumerate(HIDDEN):
         frame[name], frame[f"{name}_lower"], frame[f"{name}_upper"] = centre[:, place], *limits[:, :, place]
     return frame.drop(columns=[f"{name}_variance" for name in HIDDEN])
+
+
+def undetermined(frame: pd.DataFrame, times: range) -> list[str]:
+    """A note on the counts that have no estimate, or an error if those are most."""
+    open_ = frame["present"].xs(0, level="breakdown").isna()
+    years = first_few((times[time] for time in open_.index.get_level_values("time")[open_]), limit=12)
+    if open_.mean() >= 0.5:
+        raise EstimationError(
+            f"The data cannot tell absence from silence, so the number present has no estimate in {years}. "
+            "Add registers, years or recorded events, or simplify the formulas."
+        )
+    if open_.any():
+        return [f"The data cannot determine the number present in {years}, so none is given."]
+    others = frame[[*HIDDEN]].isna().to_numpy().any()
+    return ["Flows and counts that the data cannot determine are left empty."] * bool(others)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +12,8 @@ from popest_jax import files
 from popest_jax.errors import InputError
 from popest_jax.formulas.design import Basis
 from popest_jax.register.data.spec import Spec
+from popest_jax.register.models import model_and_spec
+from popest_jax.register.models.base import Model
 from popest_jax.register.models.parameters import Structure, Vector
 from popest_jax.results import Result
 from popest_jax.results.strict_json import to_json_types
@@ -26,6 +29,8 @@ class FittedModel:
     """Parameters on the fitted scale, with draws that stand for their uncertainty. It holds no one's data.
 
     Attributes:
+        structure: the spec, the model and the columns of its formulas.
+        drawn_from: how the `draws` of the `params` were made.
         flat: the directions that the data could not determine.
         provenance: that of the fit.
     """
@@ -39,6 +44,7 @@ class FittedModel:
 
     @property
     def spec(self) -> Spec:
+        """The spec as it was fitted."""
         return self.structure.spec
 
     @property
@@ -62,15 +68,20 @@ def as_model(model: ModelLike) -> FittedModel:
     found = model.fitted if isinstance(model, Result) else model
     if isinstance(found, FittedModel):
         return found
-    if isinstance(found, str) or hasattr(found, "__fspath__"):
-        return load(found)  # pyright: ignore[reportArgumentType]
+    if isinstance(found, str | os.PathLike):
+        return load(found)
     raise InputError(
         "Give the result of register.fit, a model from register.load, or the path of a saved model."
     )
 
 
-def save(fitted: FittedModel | Result, path: files.PathLike) -> None:
-    """Write a fitted model as JSON."""
+def save(fitted: FittedModel | Result, path: files.PathLike, overwrite: bool = False) -> None:
+    """Write a fitted model as JSON.
+
+    Args:
+        fitted: a result of `fit`, or its `fitted`.
+        overwrite: replace a file that popest did not write, or that has changed since.
+    """
     fitted = as_model(fitted)
     structure = fitted.structure
     content = {
@@ -78,16 +89,20 @@ def save(fitted: FittedModel | Result, path: files.PathLike) -> None:
         "kind": _KIND,
         "spec": structure.spec.to_dict(),
         "coefficients": fitted.coefficients,
-        "states": structure.states,
-        "removes_at_once": structure.removes_at_once,
+        "states": structure.statement.states,
+        **structure.statement.traits,
         "bases": [vars(basis) for basis in structure.bases.values()],
         **{name: value for name, value in vars(fitted).items() if name != "structure"},
     }
-    files.write_text(path, json.dumps(to_json_types(content), allow_nan=False))
+    files.write_text(path, json.dumps(to_json_types(content), allow_nan=False), overwrite=overwrite)
 
 
-def load(path: files.PathLike) -> FittedModel:
-    """Read a model that `save` wrote. Like a spec, the file is data and never runs code."""
+def load(path: files.PathLike, model: Model | None = None) -> FittedModel:
+    """Read a model that `save` wrote. Like a spec, the file is data and never runs code.
+
+    Args:
+        model: your own model, if that is what was fitted.
+    """
     text = files.decode(files.read_bytes(path))
     try:
         content = json.loads(text)
@@ -95,23 +110,26 @@ def load(path: files.PathLike) -> FittedModel:
             raise KeyError("kind")
         if content["format"] != FORMAT:
             raise ValueError(f"its format is {content['format']!r}, and this version reads {FORMAT}")
-        return _from_content(content)
+        return _from_content(content, model)
     except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
         raise InputError(
             f"{path} is not a saved register model ({error}). Write one with --save-model."
         ) from error
 
 
-def _from_content(content: dict[str, Any]) -> FittedModel:
-    spec, bases = Spec.from_dict(content["spec"]), {}
+def _from_content(content: dict[str, Any], statement: Model | None) -> FittedModel:
+    (statement, spec), bases = model_and_spec(content["spec"], statement), {}
+    traits = {name: content[name] for name in statement.traits if name in content}
+    traits = {name: tuple(value) if isinstance(value, list) else value for name, value in traits.items()}
+    statement = statement.given(None, **{"marks": tuple(content["states"][:-1])} | traits)
     for basis in content["bases"]:
         columns = [tuple((factor, level) for factor, level in column) for column in basis["columns"]]
         scaling = np.array(basis["scaling"], float).reshape(len(columns), len(columns))
-        known = {factor.label for factor in spec.parsed_formulas()[basis["name"]].factors}
+        known = {factor.label for factor in statement.formulas(spec)[basis["name"]].factors}
         if not {factor for column in columns for factor, _ in column} | set(basis["levels"]) <= known:
             raise ValueError("its columns do not match its formulas")
         bases[basis["name"]] = Basis(basis["name"], basis["levels"], columns, scaling)
-    structure = Structure(spec, tuple(content["states"]), bases, bool(content["removes_at_once"]))
+    structure = Structure(spec, statement, bases)
     params, draws, flat = (
         np.array(content[name], float).reshape(-1, len(structure.names))
         for name in ("params", "draws", "flat")

@@ -1,5 +1,6 @@
 """The uncertainty of the coefficients: by resampling, from the curvature, or from the posterior."""
 
+import dataclasses
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,11 +18,12 @@ from popest_jax.inference.spread import Little, spread_of
 from popest_jax.inference.subsets import draw_subsets
 from popest_jax.inference.wald import Uncertainty, uncertainty, wald_estimate
 from popest_jax.register.fitting.fitted import FittedModel
-from popest_jax.register.fitting.search import Found, influence_matrix
+from popest_jax.register.fitting.search import Maximum, influence_matrix
+from popest_jax.register.models.base import Params
 from popest_jax.register.models.parameters import Structure, Vector
-from popest_jax.register.options import Plan
-from popest_jax.register.solvers.partitions import Prepared, everyone, weighted_samples
-from popest_jax.register.solvers.stretches import Params, weighted_log_likelihood
+from popest_jax.register.options import Options
+from popest_jax.register.solvers.partitions import Prepared
+from popest_jax.register.solvers.stretches import weighted_log_likelihood
 from popest_jax.results import Estimate
 from popest_jax.runtime import preferring_cpu
 
@@ -45,24 +47,38 @@ class Inference(NamedTuple):
     notes: list[str]
     posterior: "Posterior | None" = None
 
+    def widened(self, dispersion: float) -> "Inference":
+        """With every variance multiplied by `dispersion`."""
+        if dispersion == 1:
+            return self
+        model, factor, estimates = self.model, dispersion**0.5, dict(self.estimates)
+        for name, one in self.estimates.items():
+            if one.lower is not None and one.upper is not None and one.estimate is not None:
+                limits = (one.estimate + factor * (limit - one.estimate) for limit in (one.lower, one.upper))
+                estimates[name] = Estimate(
+                    one.estimate, *limits, standard_error=factor * (one.standard_error or 0)
+                )
+        draws = model.params + factor * (model.draws - model.params)
+        return self._replace(model=dataclasses.replace(model, draws=draws), estimates=estimates)
+
 
 def infer(
-    prepared: Prepared, whole: Partitioned, found: Found, plan: Plan, checkpoints: Checkpoints
+    prepared: Prepared, whole: Partitioned, found: Maximum, options: Options, checkpoints: Checkpoints
 ) -> Inference:
-    if plan.method == "nuts":
-        return _from_posterior(prepared, found, plan)
+    if options.method == "nuts":
+        return _from_posterior(prepared, found, options)
     structure, params = prepared.structure, found.optimum.params
     curvature = uncertainty(found.optimum.information)
     values, notes = structure.to_user @ params, []
     estimates = [Estimate(float(value)) for value in values]
-    draws, by_curvature = np.zeros((0, len(params))), np.full(len(params), plan.interval == "wald")
-    if plan.interval in ("blb", "bootstrap") and curvature.rank:
+    draws, by_curvature = np.zeros((0, len(params))), np.full(len(params), options.interval == "wald")
+    if options.interval in ("blb", "bootstrap") and curvature.rank:
         scores = found.scores or whole.scores(
             params, influence_matrix(structure, found.optimum.information), "forward"
         )
-        littles = _resample(prepared, whole, found, scores, plan, checkpoints)
+        littles = _resample(prepared, whole, found, scores, options, checkpoints)
         errors = curvature.standard_errors(structure.to_user)
-        limits = spread_of(littles, structure.to_user, errors, plan.level)
+        limits = spread_of(littles, structure.to_user, errors, options.level)
         by_curvature = np.isnan(limits.lower) | _thin(scores)
         estimates = [
             Estimate(*map(float, (value, value + min(lower, 0), value + max(upper, 0), error)))
@@ -74,10 +90,10 @@ def infer(
         notes = _resampling_notes(structure, littles, by_curvature & np.isfinite(errors))
     errors = curvature.standard_errors(structure.to_user)
     for place in np.flatnonzero(by_curvature | np.isnan(errors)):
-        estimates[place] = wald_estimate(values[place], errors[place], plan.level)
-    drawn_from = "resamples" if len(draws) or plan.interval == "none" else "normal"
+        estimates[place] = wald_estimate(values[place], errors[place], options.level)
+    drawn_from = "resamples" if len(draws) or options.interval == "none" else "normal"
     if drawn_from == "normal":
-        draws = _normal_draws(params, curvature.covariance, plan.seed)
+        draws = _normal_draws(params, curvature.covariance, options.seed)
     count = count_parameters(structure, params, curvature)
     notes = _undetermined_notes(structure, params, curvature, count) + notes
     model = FittedModel(structure, params, draws, curvature.flat.T, drawn_from)
@@ -85,23 +101,28 @@ def infer(
 
 
 def _resample(
-    prepared: Prepared, whole: Partitioned, found: Found, scores: Scores, plan: Plan, checkpoints: Checkpoints
+    prepared: Prepared,
+    whole: Partitioned,
+    found: Maximum,
+    scores: Scores,
+    options: Options,
+    checkpoints: Checkpoints,
 ) -> list[Little]:
     at = (found.optimum.params, found.optimum.information)
     shared: dict[str, Any] = {
-        "replicates": plan.replicates,
-        "seed": plan.seed,
+        "replicates": options.replicates,
+        "seed": options.seed,
         "workers": whole.workers,
         "checkpoints": checkpoints,
     }
-    if plan.subsets is None:
-        return blb.ordinary_bootstrap(weighted_log_likelihood, everyone(prepared), *at, **shared)
+    if options.subsets is None:
+        return blb.ordinary_bootstrap(weighted_log_likelihood, prepared.everyone(), *at, **shared)
     influence = [
         values[0, : len(members)] for values, members in zip(scores.by_unit, prepared.members, strict=True)
     ]
-    subsets = draw_subsets(prepared.people.counts, plan.subsets, plan.seed, np.concatenate(influence))
-    samples = partial(weighted_samples, prepared, subsets)
-    return blb.little_bootstraps(weighted_log_likelihood, samples, *at, subsets=plan.subsets, **shared)
+    subsets = draw_subsets(prepared.people.counts, options.subsets, options.seed, np.concatenate(influence))
+    samples = partial(prepared.samples, subsets)
+    return blb.little_bootstraps(weighted_log_likelihood, samples, *at, subsets=options.subsets, **shared)
 
 
 def _thin(scores: Scores) -> Bool[np.ndarray, " parameter"]:
@@ -190,11 +211,11 @@ def _log_posterior(params: Params, sample: Sample) -> Array:
     )
 
 
-def _from_posterior(prepared: Prepared, found: Found, plan: Plan) -> Inference:
+def _from_posterior(prepared: Prepared, found: Maximum, options: Options) -> Inference:
     from popest_jax.inference import nuts
 
     structure, optimum = prepared.structure, found.optimum
-    assert plan.chains and plan.draws
+    assert options.chains and options.draws
 
     def ordered(positions: np.ndarray) -> np.ndarray:
         return structure.ordered(positions.reshape(-1, positions.shape[-1]), optimum.params)
@@ -207,10 +228,10 @@ def _from_posterior(prepared: Prepared, found: Found, plan: Plan) -> Inference:
     covariance = np.linalg.inv(information + np.eye(len(information)) / PRIOR_SCALE**2)
     # One Newton step from the maximum of the likelihood to that of the posterior.
     start = covariance @ information @ optimum.params
-    sampling: dict[str, Any] = {"chains": plan.chains, "draws": plan.draws, "seed": plan.seed}
+    sampling: dict[str, Any] = {"chains": options.chains, "draws": options.draws, "seed": options.seed}
     with preferring_cpu() if prepared.people.lengths.sum() < _WORTH_AN_ACCELERATOR else nullcontext():
         posterior = nuts.sample(
-            _log_posterior, everyone(prepared), start, quantities, covariance=covariance, **sampling
+            _log_posterior, prepared.everyone(), start, quantities, covariance=covariance, **sampling
         )
     draws = ordered(posterior.positions)
     kept = draws[np.linspace(0, len(draws) - 1, min(len(draws), _KEPT_DRAWS)).astype(int)]
@@ -223,7 +244,7 @@ def _from_posterior(prepared: Prepared, found: Found, plan: Plan) -> Inference:
     model = FittedModel(structure, np.median(draws, axis=0), kept, np.zeros((0, len(start))), "posterior")
     return Inference(
         model,
-        posterior.estimates(plan.level),
+        posterior.estimates(options.level),
         count_parameters(structure, optimum.params, curvature),
         notes,
         posterior,

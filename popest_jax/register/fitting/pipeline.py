@@ -1,92 +1,87 @@
-"""One fit, from prepared data to its result."""
+"""From a table of person-years to a result."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from popest_jax.errors import ConvergenceError, EstimationError
-from popest_jax.inference.checkpoints import Checkpoints
-from popest_jax.inference.partitioned import Partitioned
-from popest_jax.inference.workers import Workers
+from popest_jax.errors import EstimationError, InputError
 from popest_jax.register.data.findings import Reading
-from popest_jax.register.fitting.comparison import compare_models
-from popest_jax.register.fitting.intervals import infer
-from popest_jax.register.fitting.search import Found, estimate
-from popest_jax.register.options import Plan
-from popest_jax.register.report import notes as wording
-from popest_jax.register.report import outputs
-from popest_jax.register.solvers.partitions import Prepared
-from popest_jax.register.solvers.stretches import weighted_log_likelihood
-from popest_jax.results import Estimate, Result
+from popest_jax.register.data.read_panel import read_panel
+from popest_jax.register.data.spec import Spec
+from popest_jax.register.fitting import counts, probabilities
+from popest_jax.register.fitting.comparison import compare_models, reduced_specs
+from popest_jax.register.fitting.fitted import FittedModel
+from popest_jax.register.fitting.job import Job
+from popest_jax.register.fitting.tallies import groups_of
+from popest_jax.register.models.base import Model
+from popest_jax.register.report import population, tables
+from popest_jax.register.solvers.encoding import covariates_of
+from popest_jax.register.solvers.partitions import Prepared, prepare
+from popest_jax.results import Result
+
+READER = read_panel
+TABLES = population.TABLES
 
 
-def run(
-    prepared: Prepared,
-    reading: Reading,
-    plan: Plan,
-    wanted: outputs.Wanted,
-    compare: bool,
-    workers: Workers,
-    store: Checkpoints,
-    origin: dict[str, object],
-) -> Result:
-    assert plan.starts
-    whole = Partitioned(weighted_log_likelihood, workers.share(prepared.partitions), workers)
-    found = estimate(prepared, whole, plan.starts, plan.seed, store, exact=plan.needs_hessian)
-    if not found.optimum.converged:
-        raise _not_converged(prepared, found, plan, reading.notes, origin)
-    inference = infer(prepared, whole, found, plan, store)
-    model = dataclasses.replace(inference.model, provenance=origin)
-    sampled = inference.posterior
-    if sampled is not None and not sampled.converged:
-        wanted = dataclasses.replace(wanted, decode=None)
+def fit(job: Job, candidates: Sequence[tuple[Model, Spec]]) -> Result:
+    if len(candidates) > 1:
+        raise InputError("Several specs are compared only for capture histories. Give --spec once.")
+    ((model, spec),) = candidates
+    simpler = reduced_specs(spec) if job.options.compare else {}
+    reading = job.read(read_panel, spec, covariates_of(model, spec))
+    checkpoints = job.checkpoints(spec.to_dict(), reading)
+    prepared = _prepared(job, prepare(reading.people, model, reading.notes))
+    fitted = job.fit(prepared, checkpoints)
     try:
-        tables, notes, _ = outputs.tabulate(prepared, reading, model, wanted, plan.level, plan.seed, workers)
+        found, notes, _ = _tabulate(job, prepared, reading, fitted.inference.model, fitted.is_sound)
     except EstimationError as error:
-        raise EstimationError(" ".join([str(error), *inference.notes[:1]])) from error
-    if compare:
-        full = (found.optimum.value, inference.n_parameters)
-        tables |= compare_models(prepared.people, full, tables, plan.seed, workers, store, wanted.disclosure)
-    if found.agreeing_starts == 1 < plan.starts:
-        notes.insert(
-            0,
-            f"Only one of {plan.starts} starts reached this optimum, so a better one may exist. Raise "
-            "--starts.",
+        raise EstimationError(" ".join([str(error), *fitted.inference.notes[:1]])) from error
+    found |= compare_models(job, fitted, simpler, checkpoints, found["population"])
+    notes = [*fitted.inference.notes, *notes, *reading.notes]
+    return fitted.checked(
+        _result(job, reading, fitted.inference.model, found, notes=notes, **fitted.fields())
+    )
+
+
+def apply(job: Job, fitted: FittedModel) -> Result:
+    model = fitted.structure.statement
+    reading = job.read(read_panel, fitted.spec, covariates_of(model, fitted.spec))
+    if reading.people.traits["removes_at_once"] and "struck_off_at_once" not in fitted.structure.positions:
+        raise InputError(
+            "These data have removals in the year after a sure sign of life, which the model never met. "
+            "Fit it again."
         )
-    result = outputs.assemble(
-        model,
-        tables,
-        inference.estimates,
-        plan.level,
-        log_likelihood=found.optimum.value,
-        n_parameters=inference.n_parameters,
-        notes=[*inference.notes, *notes, *reading.notes],
-        details={"interval": plan.interval or "posterior", **(sampled.details() if sampled else {})},
-        posterior=sampled.draws() if sampled else {},
-    )
-    return sampled.checked(result) if sampled else result
+    prepared = _prepared(job, prepare(reading.people, fitted.structure, reading.notes))
+    found, notes, value = _tabulate(job, prepared, reading, fitted, True)
+    notes = ["The model was applied as it was fitted, not fitted to these data.", *notes, *reading.notes]
+    origin = fitted.provenance | job.origin | {"fitted_to": fitted.provenance.get("input")}
+    result = _result(job, reading, fitted, found, estimates={}, log_likelihood=value, notes=notes)
+    return dataclasses.replace(result, provenance=origin)
 
 
-def _not_converged(
-    prepared: Prepared, found: Found, plan: Plan, notes: list[str], origin: dict[str, object]
-) -> ConvergenceError:
-    structure = prepared.structure
-    values = structure.to_user @ found.optimum.params
-    result = Result(
-        family="register",
-        headline="The fit did not converge.",
-        model=wording.model_facts(structure.spec),
-        estimates={name: Estimate(float(value)) for name, value in zip(structure.names, values, strict=True)},
-        level=plan.level,
-        converged=False,
-        log_likelihood=found.optimum.value,
-        n_parameters=len(values),
-        notes=notes,
-        provenance=origin,
-    )
-    furthest = structure.names[int(np.abs(found.optimum.params).argmax())]
-    return ConvergenceError(
-        f"The fit did not converge; {furthest} had moved furthest. Simplify the formulas, use fewer "
-        "classes, or raise --starts.",
-        result,
-    )
+def _prepared(job: Job, prepared: Prepared) -> Prepared:
+    """Meet a bad profile or breakdown before the fit, not after it."""
+    job.check_profiles(prepared)
+    if job.outputs.breakdowns:
+        groups_of(prepared.people.take(prepared.members[0]).steps(), job.outputs.breakdowns)
+    return prepared
+
+
+def _tabulate(
+    job: Job, prepared: Prepared, reading: Reading, model: FittedModel, decode: bool
+) -> tuple[dict[str, Any], list[str], float]:
+    """The tables, their notes and the log-likelihood."""
+    outputs, times = job.outputs, prepared.people.times
+    totals = counts.totals(prepared, model.params, job, reading.ids if decode else None)
+    frame = counts.with_intervals(prepared, totals, model, job)
+    found = tables.count_tables(frame, times, outputs.breakdowns, outputs.disclosure)
+    found |= probabilities.tables(model, prepared.examples, outputs.profiles, job.options.level)
+    found["goodness_of_fit"] = tables.goodness_of_fit(totals.goodness, outputs.disclosure)
+    found["data_quality"], notes = tables.data_quality(reading.findings, outputs.disclosure)
+    notes = [*population.fit_notes(found["goodness_of_fit"]), *notes, *counts.undetermined(frame, times)]
+    return found, [*notes, *outputs.disclosure.note()], totals.log_likelihood
+
+
+def _result(job: Job, reading: Reading, model: FittedModel, found: dict[str, Any], **fields: Any) -> Result:
+    shared = {"level": job.options.level, "provenance": model.provenance, "fitted": model}
+    return population.as_result(model.structure, found, **shared, **fields)

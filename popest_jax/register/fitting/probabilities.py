@@ -1,33 +1,35 @@
 """Fitted probabilities for covariate profiles, with intervals."""
 
-import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
 
 from popest_jax.errors import InputError, first_few, unknown
-from popest_jax.formulas.design import Basis, Scored
+from popest_jax.formulas.design import Scored
 from popest_jax.formulas.parsing import Factor, Values, level_name
 from popest_jax.inference.spread import central_quantiles
 from popest_jax.inference.wald import normal_quantile
-from popest_jax.options import LEVEL, check_level, repeated
+from popest_jax.options import LEVEL, check_level
 from popest_jax.register.fitting.fitted import FittedModel, ModelLike, as_model
+from popest_jax.register.models.base import Model
 from popest_jax.register.models.parameters import Structure
-from popest_jax.register.models.patterns import bits
-from popest_jax.register.models.register import RegisterModel
-from popest_jax.register.solvers.encoding import in_each_state, is_state
-from popest_jax.register.solvers.lanes import pad
+from popest_jax.register.options import Profile, parse_profiles
+from popest_jax.register.solvers.encoding import covariates_of, in_each_state, is_by_state
+from popest_jax.register.solvers.packing import pad
+from popest_jax.register.solvers.tables import Design, predictors
 from popest_jax.runtime import in_float64, padded_size
 from popest_jax.tables import Table, name_key
 from popest_jax.tables.table import as_text
 
-Profile = Mapping[str, Any] | str
+# For each formula: the values of its factors in some profiles, and a label for each profile.
+Labelled = Mapping[str, tuple[Mapping[str, Values], Sequence[str]]]
 _COLUMNS = ["probability", "profile", "estimate", "lower", "upper"]
 
 
@@ -37,51 +39,46 @@ def predict(
 ) -> pd.DataFrame:
     """Every fitted probability at each profile, such as `{"female": 1, "age": 40}` or `"female=1,age=40"`.
 
-    A formula is left out where it has no value, as for the registers in the year of entry.
+    Args:
+        fitted: a result of `fit`, a `FittedModel` or a saved model's path.
+        level: of the intervals.
+
+    Returns:
+        A row for each probability and profile. A formula is left out where it has no value, as for the
+        registers in the year of entry.
     """
     fitted, level = as_model(fitted), check_level(level)
-    rows = []
+    frames = []
     for given in parse_profiles(profile) or [{}]:
         label = ", ".join(f"{name}={value}" for name, value in given.items())
-        for name, scored in profile_values(fitted.structure, given).items():
-            rows += _rows(fitted, name, scored, [label], level)
-    return pd.DataFrame(rows + _class_rows(fitted, level), columns=_COLUMNS)
+        wanted = {name: (values, [label]) for name, values in profile_values(fitted.structure, given).items()}
+        frames.append(_table(fitted, wanted, level))
+    return pd.concat(frames).drop_duplicates(_COLUMNS[:2], keep="last").reset_index(drop=True)
 
 
-def at_examples(model: FittedModel, examples: Mapping[str, pd.DataFrame], level: float) -> pd.DataFrame:
-    """The probabilities at the combinations of covariates that each formula has in the data."""
-    rows = []
+def tables(
+    model: FittedModel, examples: Mapping[str, pd.DataFrame], profiles: Sequence[Profile], level: float
+) -> dict[str, pd.DataFrame]:
+    """The probabilities at the covariate values that each formula has in the data, and at --profile."""
+    wanted = {}
     for name, frame in examples.items():
         values = {
-            label: column.array if column.dtype == "category" else column.to_numpy()
+            label: pd.Categorical(column) if column.dtype == "category" else column.to_numpy()
             for label, column in frame.items()
         }
         cells = [
             [f"{label}={item if isinstance(item, str) else level_name(item)}" for item in column]
             for label, column in frame.items()
         ]
-        labels = [", ".join(parts) for parts in zip(*cells, strict=True)] or [""]
-        rows += _rows(model, name, Scored(values, np.ones(len(labels))), labels, level)  # pyright: ignore
-    return pd.DataFrame(rows + _class_rows(model, level), columns=_COLUMNS)
+        wanted[name] = values, [", ".join(parts) for parts in zip(*cells, strict=True)] or [""]
+    found = {"probabilities": _table(model, wanted, level)}
+    return found | ({"profiles": predict(model, profiles, level=level)} if profiles else {})
 
 
-def parse_profiles(profile: Profile | Sequence[Profile] | None) -> list[dict[str, Any]]:
-    return [_parse(one) for one in ([profile] if isinstance(profile, Mapping) else repeated(profile))]
-
-
-def _parse(profile: Profile) -> dict[str, Any]:
-    if isinstance(profile, Mapping):
-        return {str(name): value for name, value in profile.items()}
-    pairs = [part.partition("=") for part in re.split(r",(?=[^,]*=)", str(profile))]
-    if not all(name.strip() and value.strip() for name, _, value in pairs):
-        raise InputError(f"--profile must look like 'female=1,age=40', not {profile!r}.")
-    return {name.strip(): value.strip() for name, _, value in pairs}
-
-
-def profile_values(structure: Structure, given: Mapping[str, Any]) -> dict[str, Scored]:
+def profile_values(structure: Structure, given: Mapping[str, Any]) -> dict[str, dict[str, Values]]:
     """The factors of each formula that has a value at this profile."""
     spec, by_key = structure.spec, {name_key(name): value for name, value in given.items()}
-    factors = {factor.label: factor for factor in spec.factors() if not is_state(spec, factor)}
+    factors = {factor.label: factor for factor in covariates_of(structure.statement, spec)}
     needed = {name_key(name): name for factor in factors.values() for name in factor.variables}
     for name in given:
         if name_key(name) not in needed:
@@ -92,7 +89,7 @@ def profile_values(structure: Structure, given: Mapping[str, Any]) -> dict[str, 
         )
     values = {label: _factor_value(structure, factor, by_key) for label, factor in factors.items()}
     return {
-        name: Scored(values, np.ones(1))
+        name: values
         for name, basis in structure.bases.items()
         if all(values[label][0] in levels for label, levels in basis.levels.items() if label in values)
     }
@@ -123,53 +120,31 @@ def _factor_value(structure: Structure, factor: Factor, given: Mapping[str, Any]
 
 
 @jax.jit
-def _on_each_register(
-    model: RegisterModel, points: Array, matrix: Array
-) -> Float[Array, "point profile class register"]:
-    def at(params: Array) -> Array:
-        low, high, pairs = map(jnp.exp, model.patterns(params, {"registers": matrix}).every_pattern())
-        halves = low * (high @ pairs.T), high * (low @ pairs)
-        return jnp.concatenate([half @ bits(half.shape[-1].bit_length() - 1) for half in halves], axis=-1)
+def _evaluate(model: Model, points: Float[Array, "point parameter"], design: Design) -> list[OrderedDict]:
+    """By label, each formula's probabilities at each point and profile, and last the classes' shares."""
+
+    def at(params: Array) -> list[OrderedDict]:
+        found = [
+            predictors(model, params, {name: design[name]}).over(
+                partial(_in_order, model.probabilities, name)
+            )
+            for name in design
+        ]
+        shares = jax.nn.softmax(predictors(model, params, {}).constant["classes"])[:, None]
+        return [
+            *found,
+            OrderedDict((f"classes/class {c + 1}", one) for c, one in enumerate(shares) if len(shares) > 1),
+        ]
 
     return jax.lax.map(at, points)
 
 
+def _in_order(function: Callable[..., dict[str, Array]], *arguments: object) -> OrderedDict:
+    return OrderedDict(function(*arguments))  # JAX sorts the keys of a plain dict.
+
+
 def _expit(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    return np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
-
-
-def _probabilities(model: FittedModel, basis: Basis, scored: Scored) -> Iterator[tuple[str, np.ndarray]]:
-    """Each probability of a formula by name, at each point and profile."""
-    structure, spec, name, points = model.structure, model.spec, basis.name, model.points()
-    matrix = basis.matrix(in_each_state(spec, structure.states, name, scored))
-    classes = [f"[class {c + 1}]" for c in range(spec.classes)] if spec.classes > 1 else [""]
-    if name == "registers":
-        padded = pad(points, padded_size(len(points), 512)), pad(matrix, padded_size(len(matrix)))
-        found = np.asarray(_on_each_register(structure.model, *padded), float)[: len(points), : len(matrix)]
-        for (k, register), (c, suffix) in itertools.product(enumerate(spec.registers), enumerate(classes)):
-            yield f"registers/{register}{suffix}", found[:, :, c, k]
-        return
-    coefficients = np.pad(points, ((0, 0), (0, 1)))[:, structure.positions[name]]
-    logits = np.einsum("rj,pj...->pr...", matrix, coefficients)
-    live = structure.states[:-1]
-    if name == "movement":
-        found = _softmax(logits[:, :: len(live)])
-        for (a, origin), (b, destination) in itertools.product(enumerate(live), repeat=2):
-            yield f"movement/{origin}->{destination}", found[:, :, a, b]
-        return
-    found = _expit(logits).reshape(len(points), len(scored.steps), -1, logits[0, 0].size)
-    by_state = any(is_state(spec, factor) for factor in spec.parsed_formulas()[name].factors)
-    outputs = classes if name == "detection" else [""]
-    if name.startswith("false_positives"):
-        outputs = [f"/{register}" for register in spec.false_positives]
-    for (s, state), (k, suffix) in itertools.product(
-        enumerate(live if by_state else [""]), enumerate(outputs)
-    ):
-        yield f"{name}{f'/{state}' if state else ''}{suffix}", found[:, :, s, k]
 
 
 def _summary(model: FittedModel, values: Float[np.ndarray, "point profile"], level: float) -> np.ndarray:
@@ -191,15 +166,34 @@ def _summary(model: FittedModel, values: Float[np.ndarray, "point profile"], lev
     )
 
 
-def _rows(model: FittedModel, name: str, scored: Scored, labels: Sequence[str], level: float) -> list[tuple]:
-    return [
-        (probability, label, *figures)
-        for probability, values in _probabilities(model, model.structure.bases[name], scored)
-        for label, figures in zip(labels, _summary(model, values, level), strict=True)
-    ]
+def _table(model: FittedModel, wanted: Labelled, level: float) -> pd.DataFrame:
+    structure, points, design = model.structure, model.points(), OrderedDict()
+    formulas, constant = structure.statement.formulas(structure.spec), set()
+    for name, (values, labels) in wanted.items():
+        regression, basis = structure.regressions[name], structure.bases[name]
+        own = {
+            factor.label: values[factor.label] for factor in formulas[name].factors if factor.label in values
+        }
+        matrix = basis.matrix(in_each_state(regression, formulas[name], Scored(own, np.ones(len(labels)))))
+        design[name] = pad(matrix.reshape(len(labels), *regression.rows, -1), padded_size(len(labels)))
+        if not any(is_by_state(regression, factor) for factor in formulas[name].factors):
+            constant.add(name)
+    found = jax.device_get(_evaluate(structure.model, pad(points, padded_size(len(points), 512)), design))
+    rows = []
+    for name, by_label in zip([*wanted, ""], found, strict=True):
+        labels = wanted[name][1] if name else [""]
+        for probability, values in (
+            _without_states(structure, name, by_label) if name in constant else by_label
+        ).items():
+            figures = _summary(model, np.asarray(values, float)[: len(points), : len(labels)], level)
+            rows += [(probability, label, *row) for label, row in zip(labels, figures, strict=True)]
+    return pd.DataFrame(rows, columns=_COLUMNS)
 
 
-def _class_rows(model: FittedModel, level: float) -> list[tuple]:
-    shares = _softmax(np.pad(model.points(), ((0, 0), (0, 1)))[:, model.structure.positions["classes"]])
-    figures = _summary(model, shares, level) if model.spec.classes > 1 else []
-    return [(f"classes/class {c + 1}", "", *row) for c, row in enumerate(figures)]
+def _without_states(structure: Structure, name: str, by_label: Mapping[str, Array]) -> dict[str, Array]:
+    """One label for all states, where the formula does not tell them apart."""
+    states = "|".join(map(re.escape, structure.regressions[name].state_labels()))
+    return {
+        re.sub(rf"^({re.escape(name)})(?:{states})(?=$|[/\[])", r"\1", label): one
+        for label, one in by_label.items()
+    }

@@ -22,7 +22,8 @@ from popest_jax.inference.rounds import (
 from popest_jax.inference.workers import IN_PLACE
 from popest_jax.progress import progress
 from popest_jax.register.models.parameters import Structure
-from popest_jax.register.solvers.partitions import Prepared, weighted_samples
+from popest_jax.register.options import Options
+from popest_jax.register.solvers.partitions import Prepared
 from popest_jax.register.solvers.stretches import weighted_log_likelihood
 
 _SUBSAMPLE_STEPS = 2**17
@@ -34,7 +35,7 @@ _PRIOR_PRECISION = 1 / 25
 _SAME_OPTIMUM = 0.05
 
 
-class Found(NamedTuple):
+class Maximum(NamedTuple):
     """The optimum, whether its information is minus the Hessian, and the value that each start reached."""
 
     optimum: Optimum
@@ -47,24 +48,16 @@ class Found(NamedTuple):
         return int((self.start_values > self.start_values.max() - _SAME_OPTIMUM).sum())
 
 
-def default_starts(structure: Structure) -> int:
-    if structure.spec.classes > 1:
-        return 4 * structure.spec.classes
-    return 1 if len(structure.states) == 2 else 4
-
-
 def influence_matrix(structure: Structure, information: Matrix) -> Matrix:
     """Turns a person's score into their effect on each coefficient, in standard errors."""
     effects = structure.to_user @ np.linalg.inv(positive(information, FOR_SCORES.floor))
     return effects / np.sqrt(np.einsum("qp,qp->q", effects, structure.to_user))[:, None]
 
 
-def estimate(
-    prepared: Prepared, whole: Partitioned, starts: int, seed: int, checkpoints: Checkpoints, exact: bool
-) -> Found:
-    """With `exact` the information is minus the Hessian however long that takes."""
+def estimate(prepared: Prepared, whole: Partitioned, options: Options, checkpoints: Checkpoints) -> Maximum:
     structure, steps = prepared.structure, int(prepared.people.lengths.sum())
-    exact = exact or steps * len(structure.names) <= _HESSIAN_WORK
+    exact = options.needs_hessian or steps * len(structure.names) <= _HESSIAN_WORK
+    starts, seed = options.starts or structure.default_starts(), options.seed
     start, rough, values = checkpoints.once("starts", partial(_best_start, prepared, whole, starts, seed))
     scores: list[Scores] = []
 
@@ -83,7 +76,7 @@ def estimate(
         ordered = structure.ordered(optimum.params[None], optimum.params)[0]
         if not np.allclose(ordered, optimum.params, rtol=0, atol=1e-9):
             optimum = optimum._replace(params=ordered, information=information_at(ordered))
-    return Found(optimum, exact, scores[0] if scores else None, values)
+    return Maximum(optimum, exact, scores[0] if scores else None, values)
 
 
 def _subsample(prepared: Prepared, seed: int) -> list[Sample]:
@@ -91,7 +84,7 @@ def _subsample(prepared: Prepared, seed: int) -> list[Sample]:
     people = prepared.people
     order = np.random.default_rng([seed, 4]).permutation(len(people.counts))
     chosen = np.sort(order[: np.searchsorted(np.cumsum(people.lengths[order]), _SUBSAMPLE_STEPS) + 1])
-    return weighted_samples(prepared, [(half, people.counts[half]) for half in np.array_split(chosen, 2)])
+    return prepared.samples([(half, people.counts[half]) for half in np.array_split(chosen, 2)])
 
 
 def _best_start(prepared: Prepared, whole: Partitioned, starts: int, seed: int) -> Arrays:
@@ -152,9 +145,7 @@ def _starting_points(
     """First the classes part along the direction that gains most. Later starts part them at random, and move
     the intercepts of what cannot be seen directly."""
     rng, points = np.random.default_rng([seed, 5]), np.tile(tied, (count, 1))
-    moved = structure.intercepts()
-    if structure.spec.is_register:
-        moved = np.setdiff1d(moved, structure.positions["registers"][0])
+    moved = structure.intercepts(name for name, one in structure.regressions.items() if one.hidden)
     if (classes := structure.spec.classes) > 1:
         places = structure.class_intercepts()
         places = places[:, places[0] != places[1]]

@@ -1,5 +1,6 @@
 """Yearly counts and flows in one part of a register, overall and by covariate."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,30 +8,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from popest_jax.errors import InputError
 from popest_jax.formulas.parsing import Factor, as_levels
 from popest_jax.inference.partitioned import side_by_side
-from popest_jax.register.data import transitions as kinds
-from popest_jax.register.data.panel import among, is_listed
+from popest_jax.register.data import events as kinds
+from popest_jax.register.data.events import among, is_listed
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.data.steps import Steps, distinct
-from popest_jax.register.data.transitions import ABROAD, DEAD, PRESENT
+from popest_jax.register.models.base import Model
+from popest_jax.register.report.tables import HIDDEN
 from popest_jax.register.solvers.encoding import Encoded
-from popest_jax.register.solvers.recursion import take
-from popest_jax.register.solvers.states import smooth
-from popest_jax.register.solvers.stretches import Data, Model, only_chunk
+from popest_jax.register.solvers.states import Moves, Posterior, over_classes, posterior
+from popest_jax.register.solvers.stretches import Data
+from popest_jax.register.solvers.tables import take
 
 MAX_LEVELS = 1000
-HIDDEN = ("present", "unrecorded_exits", "unrecorded_returns", "unrecorded_deaths")
-RECORDED = ("entries", "recorded_exits", "recorded_returns", "recorded_deaths", "struck_off")
 # Breakdown 0 is everyone. `rank` sorts the levels.
 KEYS = ["breakdown", "rank", "level", "time"]
 
-# The pairs of states before and after a step that count towards each of HIDDEN.
-_PAIRS = np.zeros((3, 3, len(HIDDEN)))
-_PAIRS[:, PRESENT, 0] = _PAIRS[PRESENT, ABROAD, 1] = _PAIRS[ABROAD, PRESENT, 2] = _PAIRS[ABROAD, DEAD, 3] = 1
+
+def counted_moves(model: Model) -> tuple[Moves, ...]:
+    """The moves that count towards each of `HIDDEN`."""
+    present, abroad, dead = (
+        [k for k, one in enumerate(model.states) if one == name] for name in ("present", "abroad", "dead")
+    )
+    ends = ((present + abroad, present), (present, abroad), (abroad, present), (abroad, dead))
+    return tuple(tuple(itertools.product(*pair)) for pair in ends)
 
 
 class Groups(NamedTuple):
@@ -43,10 +48,10 @@ class Groups(NamedTuple):
 class Places(NamedTuple):
     """The steps in doubt, each with its weight towards each hidden count."""
 
-    slot: Int[Array, " doubtful"]
-    person: Int[Array, " doubtful"]
-    group: Int[Array, "doubtful breakdown"]
-    weights: Float[Array, "doubtful hidden"]
+    slot: Int[ArrayLike, " doubtful"]
+    person: Int[ArrayLike, " doubtful"]
+    group: Int[ArrayLike, "doubtful breakdown"]
+    weights: Float[ArrayLike, "doubtful hidden"]
 
 
 def groups_of(steps: Steps, factors: Sequence[Factor]) -> Groups:
@@ -80,31 +85,28 @@ def _levels(factor: Factor, steps: Steps) -> tuple[pd.Categorical, np.ndarray]:
 
 
 def hidden_masks(encoded: Encoded) -> Float[np.ndarray, "doubtful hidden"]:
-    """A change of state is an unrecorded flow only in a listed person's year without the matching event.
-
-    Such a person's state, when it is known, is present: the state 0 from which every stretch starts.
-    """
-    silent = among(encoded.steps.kind[encoded.layout.slot >= 0], kinds.LISTED, kinds.STRUCK_OFF)
+    """A change of state is an unrecorded flow only in a listed person's year without the matching event."""
+    silent = among(encoded.steps.events["kind"][encoded.packed.slot >= 0], kinds.LISTED, kinds.STRUCK_OFF)
     return np.stack([np.ones_like(silent), silent, silent, silent], axis=1).astype(float)
 
 
-def hidden_probabilities(
-    encoded: Encoded, pairs: Float[np.ndarray, "doubtful 3 3"]
-) -> Float[np.ndarray, "doubtful hidden"]:
-    masks = hidden_masks(encoded)
-    return np.clip(pairs.reshape(-1, 9) @ _PAIRS.reshape(9, -1), 0, 1) * masks
+def hidden_probabilities(encoded: Encoded, found: Posterior) -> Float[np.ndarray, "doubtful hidden"]:
+    return over_classes(encoded, found, found.moved, encoded.packed.slot >= 0).clip(0, 1) * hidden_masks(
+        encoded
+    )
 
 
 def tally(
-    spec: Spec, encoded: Encoded, groups: Groups, hidden: Float[np.ndarray, "doubtful hidden"]
+    spec: Spec, model: Model, encoded: Encoded, groups: Groups, hidden: Float[np.ndarray, "doubtful hidden"]
 ) -> pd.DataFrame:
     """Counts by group, and for each hidden one its variance given the parameters."""
-    steps, doubtful = encoded.steps, encoded.layout.slot >= 0
-    kind = steps.kind
+    steps, doubtful = encoded.steps, encoded.packed.slot >= 0
+    kind = steps.events["kind"]
     in_stock_year = (steps.time == 0) & (spec.first_year == "stock")
     recorded = {
         "registered": is_listed(kind),
-        "signs_of_life": among(kind, kinds.ARRIVED, kinds.RETURNED) | (is_listed(kind) & (steps.seen != 0)),
+        "signs_of_life": among(kind, kinds.ARRIVED, kinds.RETURNED)
+        | (is_listed(kind) & (steps.seen["pattern"] != 0)),
         "entries": steps.first & ((kind == kinds.ARRIVED) | ~in_stock_year),
         "recorded_exits": among(kind, kinds.EMIGRATED, kinds.GONE),
         "recorded_returns": kind == kinds.RETURNED,
@@ -113,13 +115,16 @@ def tally(
     }
 
     def total(rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        return sum(np.bincount(column[rows], weights, len(groups.index)) for column in groups.of_step.T)  # pyright: ignore
+        return np.sum(
+            [np.bincount(column[rows], weights, len(groups.index)) for column in groups.of_step.T], axis=0
+        )
 
+    present = [state for state, name in enumerate(model.states) if name == "present"]
     columns = {name: total(rows) for name, rows in recorded.items()}
     for name, probability in zip(HIDDEN, hidden.T, strict=True):
         columns[name] = total(doubtful, probability)
         columns[f"{name}_variance"] = total(doubtful, probability * (1 - probability))
-    columns["present"] = columns["present"] + total(~doubtful & (steps.state == PRESENT))
+    columns["present"] = columns["present"] + total(~doubtful & np.isin(encoded.path.state, present))
     return pd.DataFrame(columns, groups.index)
 
 
@@ -131,7 +136,7 @@ def sampling_chances(
     Only people in doubt move a count, so each group takes about `wanted`, in proportion to their doubt.
     A breakdown's groups take fewer, since most of their uncertainty is that of the states.
     """
-    doubtful = encoded.layout.slot >= 0
+    doubtful = encoded.packed.slot >= 0
     doubt, chances = (hidden * (1 - hidden)).sum(axis=1), np.zeros(len(encoded.steps))
     for breakdown, column in enumerate(groups.of_step[doubtful].T):
         share = doubt / np.maximum(np.bincount(column, doubt)[column], 1e-300)
@@ -141,9 +146,9 @@ def sampling_chances(
 
 
 def places_of(encoded: Encoded, groups: Groups, weights: Float[np.ndarray, " person"]) -> Places:
-    steps, rows = encoded.steps, encoded.layout.slot >= 0
+    steps, rows = encoded.steps, encoded.packed.slot >= 0
     masks = hidden_masks(encoded) * weights[steps.person[rows], None]
-    return Places(encoded.layout.slot[rows], steps.person[rows], groups.of_step[rows], masks)  # pyright: ignore
+    return Places(encoded.packed.slot[rows], steps.person[rows], groups.of_step[rows], masks)
 
 
 @jax.jit(static_argnames="groups")
@@ -151,12 +156,10 @@ def hidden_counts(
     model: Model, draws: Float[Array, "draw parameter"], data: Data, places: Places, groups: int
 ) -> Float[Array, "draw group hidden"]:
     """The part of each hidden count that depends on the parameters."""
-    chunk = only_chunk(data)
 
     def at(params: Array) -> Array:
-        found = smooth(model, params, chunk)
-        by_class = jnp.tensordot(found.pairs, _PAIRS, 2, precision="highest")
-        values = (take(by_class, places.slot) * take(found.classes, places.person)[..., None]).sum(axis=1)
+        found = posterior(model, params, data, counted_moves(model))
+        values = (take(found.moved, places.slot) * take(found.classes, places.person)[:, None]).sum(axis=2)
         return (
             jnp.zeros((groups, len(HIDDEN)), values.dtype)
             .at[places.group]

@@ -1,8 +1,7 @@
 """The flat parameter vector: its names, where each coefficient lies, and the order of the classes."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -11,33 +10,28 @@ from jaxtyping import Float, Int
 from popest_jax.errors import InputError
 from popest_jax.formulas.design import Basis
 from popest_jax.register.data.spec import Spec
-from popest_jax.register.models.register import CaptureModel, RegisterModel
-from popest_jax.register.solvers.stretches import Model
+from popest_jax.register.models.base import Coefficients, Model, Regression
 
 MAX_PARAMETERS = 2000
-_AT_ONCE = "struck_off/in the year of leaving"
-_STARTING_LOGITS = {
-    "emigration": -2.5,
-    "reimmigration": -2.0,
-    "struck_off": -1.5,
-    "initially_absent": -2.0,
-    "registers": -0.5,
-    "false_positives": -2.0,
-    "false_positives_after_death": -2.0,
-    "movement": -1.5,
-}
 
 Vector = Float[np.ndarray, " parameter"]
 
 
+def plain_coefficients(model: Model) -> dict[str, Coefficients]:
+    """The parameters without a formula, and last the classes' log odds against the first."""
+    found = {name: one for name, one in model.parameters().items() if isinstance(one, Coefficients)}
+    return found | {
+        "classes": Coefficients([None, *(f"classes/class {c}" for c in range(2, model.spec.classes + 1))])
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """Everything about a model but the values of its parameters."""
+    """All of a fitted model but the values of its parameters. `bases` has each formula's columns."""
 
     spec: Spec
-    states: tuple[str, ...]
-    bases: Mapping[str, Basis]
-    removes_at_once: bool
+    statement: Model
+    bases: dict[str, Basis]
 
     def __post_init__(self) -> None:
         if len(self.names) > MAX_PARAMETERS:
@@ -56,10 +50,11 @@ class Structure:
 
     @property
     def model(self) -> Model:
-        if self.spec.is_register:
-            paired = sorted({place for pair in self.spec.pair_positions() for place in pair})
-            return RegisterModel(self.positions, tuple(paired))  # pyright: ignore[reportArgumentType]
-        return CaptureModel(self.positions)  # pyright: ignore[reportArgumentType]
+        return self.statement.given(positions=self.positions)
+
+    @property
+    def regressions(self) -> dict[str, Regression]:
+        return {name: one for name, one in self.statement.regressions().items() if name in self.bases}
 
     @cached_property
     def to_user(self) -> Float[np.ndarray, "parameter parameter"]:
@@ -67,8 +62,8 @@ class Structure:
         matrix = np.eye(len(self.names))
         for name, basis in self.bases.items():
             for places in self.positions[name].reshape(len(basis.columns), -1).T:
-                if places[0] >= 0:
-                    matrix[np.ix_(places, places)] = basis.scaling
+                kept = places >= 0
+                matrix[np.ix_(places[kept], places[kept])] = basis.scaling[np.ix_(kept, kept)]
         return matrix
 
     def unscaled(self) -> "Structure":
@@ -81,94 +76,73 @@ class Structure:
 
     @cached_property
     def _layout(self) -> tuple[list[str], dict[str, np.ndarray]]:
-        spec, taken = self.spec, {}
+        taken: dict[str, int] = {}
 
-        def place(shape: tuple[int, ...], name_of: Callable[..., str | None]) -> np.ndarray:
+        def place(names: object) -> np.ndarray:
             """Coefficients that get the same name are one parameter."""
-            names = (name_of(*index) for index in itertools.product(*map(range, shape)))
-            found = [-1 if name is None else taken.setdefault(name, len(taken)) for name in names]
-            return np.array(found, np.int32).reshape(shape)
+            names = np.array(names, object)
+            found = [-1 if name is None else taken.setdefault(name, len(taken)) for name in names.flat]
+            return np.array(found, np.int32).reshape(names.shape)
 
-        positions = {name: place(*self._naming(basis)) for name, basis in self.bases.items()}
-        if self.removes_at_once:
-            positions["struck_off_at_once"] = place((), lambda: _AT_ONCE)
-        if pairs := set(spec.pair_positions()):
-            registers = spec.registers
-            positions["pairs"] = place(
-                (len(registers),) * 2,
-                lambda a, b: f"registers/{registers[a]}:{registers[b]}" if (a, b) in pairs else None,
-            )
-        positions["classes"] = place((spec.classes,), lambda c: f"classes/class {c + 1}" if c else None)
+        positions = {
+            name: place(self._names(self.bases[name], one)) for name, one in self.regressions.items()
+        }
+        positions |= {name: place(one.names) for name, one in plain_coefficients(self.statement).items()}
         return list(taken), positions
 
-    def _naming(self, basis: Basis) -> tuple[tuple[int, ...], Callable[..., str | None]]:
-        """The shape of a formula's coefficients, columns first, and the name of each."""
-        spec, name, labels = self.spec, basis.name, basis.labels
-        several = name.startswith("false_positives") and len(spec.false_positives) > 1
-        by_class = name in ("registers", "detection") and spec.classes > 1
-        if (several or by_class) and basis.columns[0] != ():
+    def _names(self, basis: Basis, regression: Regression) -> np.ndarray:
+        """The name of each coefficient of a regression: by column, by class and by output."""
+        outputs = np.array(regression.outputs, object)
+        suffixes = self.statement.class_suffixes() if regression.by_class else [""]
+        if basis.columns[0] != () and (len(suffixes) > 1 or (regression.shared_slopes and outputs.size > 1)):
             raise InputError(
-                f"The formula for {name} needs its intercept, which differs by class or register. Keep it."
+                f"The formula for {basis.name} needs its intercept, which differs by class or register. "
+                "Keep it."
             )
 
-        def of_class(column: int, klass: int, varies: bool = True) -> str:
-            return f"[class {klass + 1}]" if by_class and varies and column == 0 else ""
+        def name(column: tuple, label: str, suffix: str, output: str | None) -> str | None:
+            if output is None:
+                return None
+            varies = not column and (regression.by_class is True or output in (regression.by_class or ()))
+            own = output and not (regression.shared_slopes and (column or outputs.size == 1))
+            term = label if not own else f"{output}:{label}" if column else output
+            return f"{basis.name}/{term}{suffix if varies else ''}"
 
-        def of_register(column: int, klass: int, place: int) -> str:
-            register = spec.registers[place]
-            varies = register in (spec.class_registers or spec.registers)
-            term = f":{labels[column]}" if basis.columns[column] else ""
-            return f"registers/{register}{term}{of_class(column, klass, varies)}"
-
-        def of_move(column: int, origin: int, destination: int) -> str | None:
-            term = f":{labels[column]}" if basis.columns[column] else ""
-            return (
-                None
-                if origin == destination
-                else f"movement/{self.states[origin]}->{self.states[destination]}{term}"
-            )
-
-        if name == "registers":
-            return (len(labels), spec.classes, len(spec.registers)), of_register
-        if name == "movement":
-            return (len(labels), *[len(self.states) - 1] * 2), of_move
-        if name == "detection":
-            return (
-                len(labels),
-                spec.classes,
-            ), lambda column, c: f"{name}/{labels[column]}{of_class(column, c)}"
-        if name.startswith("false_positives"):
-            return (
-                (len(labels), len(spec.false_positives)),
-                lambda column, k: (
-                    f"{name}/{spec.false_positives[k] if several and column == 0 else labels[column]}"
-                ),
-            )
-        return (len(labels),), lambda column: f"{name}/{labels[column]}"
+        columns = zip(basis.columns, basis.labels, strict=True)
+        names = [
+            name(*column, suffix, output)
+            for column in columns
+            for suffix in suffixes
+            for output in outputs.flat
+        ]
+        classes = [len(suffixes)] if regression.by_class else []
+        return np.array(names, object).reshape(-1, *classes, *outputs.shape)
 
     def class_intercepts(self) -> Int[np.ndarray, "class output"]:
-        """The positions of the intercepts, some of which differ by class."""
-        return self.positions["registers" if self.spec.is_register else "detection"][0].reshape(
-            self.spec.classes, -1
-        )
+        """The positions of the intercepts that may differ by class."""
+        names = [name for name, one in self.regressions.items() if one.by_class]
+        return np.hstack([self.positions[name][0].reshape(self.spec.classes, -1) for name in names])
 
-    def intercepts(self) -> Int[np.ndarray, " intercept"]:
-        places = [
-            self.positions[name][0].ravel() for name, basis in self.bases.items() if basis.columns[0] == ()
-        ]
+    def intercepts(self, names: Iterable[str]) -> Int[np.ndarray, " intercept"]:
+        places = [self.positions[name][0].ravel() for name in names if self.bases[name].columns[0] == ()]
         return np.setdiff1d(np.concatenate([[-1], *places]), [-1])
 
     def starting_point(self) -> Vector:
         """Typical probabilities, no effect of any covariate, and classes set apart."""
         start = np.zeros(len(self.names) + 1)
-        logits = _STARTING_LOGITS | {"survival": 3.0 if self.spec.is_register else 0.5}
-        for name, basis in self.bases.items():
-            if basis.columns[0] == ():
-                start[self.positions[name][0]] = logits.get(name, 0.0)
+        for name, regression in self.regressions.items():
+            start[self.intercepts([name])] = regression.start
+        for name, coefficients in plain_coefficients(self.statement).items():
+            start[self.positions[name]] = coefficients.start
         if self.spec.classes > 1:
             places = self.class_intercepts()
             start[places] += np.linspace(-1, 1, self.spec.classes)[:, None] * (places[0] != places[1])
         return start[:-1]
+
+    def default_starts(self) -> int:
+        if self.spec.classes > 1:
+            return 4 * self.spec.classes
+        return 1 if len(self.statement.states) == 2 else 4
 
     def ordered(
         self, draws: Float[np.ndarray, "draw parameter"], like: Vector

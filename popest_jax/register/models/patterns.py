@@ -6,22 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import softplus
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from popest_jax.register.solvers.recursion import dot, take
-
-
-class Patterns(NamedTuple):
-    """A pattern's log-probability is `low[.., i] + high[.., j] + pairs[i, j]`, for its two halves i and j."""
-
-    low: Float[Array, "profile class low"]
-    high: Float[Array, "profile class high"]
-    pairs: Float[Array, "low high"]
+from popest_jax.register.models.base import dot
 
 
 def bits(count: int) -> Float[np.ndarray, "pattern register"]:
     """Which of `count` registers each pattern holds."""
     return (np.arange(2**count)[:, None] >> np.arange(count) & 1).astype(float)
+
+
+def holds(pattern: Int[Array, ""], count: int) -> Bool[Array, " register"]:
+    return pattern >> jnp.arange(count, dtype=pattern.dtype) & 1 == 1
 
 
 def _by_halves(values: Float[Array, "*batch register"]) -> tuple[Array, Array]:
@@ -35,67 +31,65 @@ def _largest(values: Float[Array, "*batch register"]) -> Float[Array, "*batch"]:
     return jax.lax.stop_gradient(jnp.maximum(values, 0).sum(axis=-1))
 
 
-def _pair_sums(terms: Float[Array, "register register"]) -> Float[Array, "low high"]:
-    half = len(terms) // 2
-    low, high = bits(half), bits(len(terms) - half)
-    within_low = (dot(low, terms[:half, :half]) * low).sum(axis=1)
-    within_high = (dot(high, terms[half:, half:]) * high).sum(axis=1)
-    return within_low[:, None] + within_high + dot(dot(low, terms[:half, half:]), high.T)
-
-
 def _pattern_sums(
-    shifts: Float[Array, "class register"], terms: Float[Array, "register register"]
+    shifts: Float[Array, "class register"], pairs: Float[Array, "register register"]
 ) -> Float[Array, "class low high"]:
-    low, high = _by_halves(shifts)
-    return low[:, :, None] + high[:, None] + _pair_sums(terms) + _largest(shifts)[:, None, None]
-
-
-def _middle(logs: Float[Array, "*batch low high"]) -> Float[Array, "*batch"]:
-    """Taking this away before `exp` leaves the most room at both ends."""
-    return jax.lax.stop_gradient(logs.max(axis=(-2, -1)) + logs.min(axis=(-2, -1))) / 2
+    half = len(pairs) // 2
+    low, high = bits(half), bits(len(pairs) - half)
+    within_low = (dot(low, pairs[:half, :half]) * low).sum(axis=1) + dot(shifts[:, :half], low.T)
+    within_high = (dot(high, pairs[half:, half:]) * high).sum(axis=1) + dot(shifts[:, half:], high.T)
+    return within_low[:, :, None] + within_high[:, None] + dot(dot(low, pairs[:half, half:]), high.T)
 
 
 class PatternLogit(NamedTuple):
-    """A register's logit is its profile's `main` plus its class's `shifts`.
+    """A pattern y has the weight exp(y . (main + shifts) + y' pairs y).
 
     `pairs` is upper triangular, and `paired` lists the registers that have a term in it.
     """
 
-    main: Float[Array, "profile register"]
+    main: Float[Array, " register"]
     shifts: Float[Array, "class register"]
     pairs: Float[Array, "register register"]
     paired: tuple[int, ...]
 
-    def log_normaliser(self) -> Float[Array, "profile class"]:
+    def log_weight(self, pattern: Int[Array, ""]) -> Float[Array, " class"]:
+        shared = _pattern_sums(self.shifts, self.pairs).T.reshape(-1, len(self.shifts))
+        own = jnp.where(holds(pattern, len(self.main)), self.main, 0.0).sum()
+        return own + shared.at[pattern].get(mode="promise_in_bounds")
+
+    def log_normaliser(self) -> Float[Array, " class"]:
         """Registers in no pair factor out. The sum over the others is a product between their two halves."""
         paired = np.array(self.paired, int)
         alone = np.setdiff1d(np.arange(len(self.pairs)), paired)
-        total = softplus(self.main[:, None, alone] + self.shifts[:, alone]).sum(axis=-1)
+        total = softplus(self.main[alone] + self.shifts[:, alone]).sum(axis=-1)
         if not self.paired:
             return total
         # The classes go into the small matrix, so that a profile's own work is done once for all of them.
-        main, shifts = self.main[:, paired], self.shifts[:, paired]
-        logs = _pattern_sums(shifts, self.pairs[np.ix_(paired, paired)])
-        middle = _middle(logs)
-        low, high = map(jnp.exp, _by_halves(main))
-        sums = jnp.stack(
-            [(dot(low, one) * high).sum(axis=1) for one in jnp.exp(logs - middle[:, None, None])], 1
+        main, logs = (
+            self.main[paired],
+            _pattern_sums(self.shifts[:, paired], self.pairs[np.ix_(paired, paired)]),
         )
+        # Taking the middle away before `exp` leaves the most room at both ends.
+        middle = jax.lax.stop_gradient(logs.max(axis=(1, 2)) + logs.min(axis=(1, 2))) / 2
+        low, high = map(jnp.exp, _by_halves(main))
+        sums = (dot(low, jnp.exp(logs - middle[:, None, None]).swapaxes(0, 1)) * high).sum(axis=1)
         # Dividing first keeps a derivative from squaring a tiny sum.
         scale = jax.lax.stop_gradient(sums)
-        taken_away = _largest(main)[:, None] + middle
-        return total + taken_away + jnp.log(scale) + jnp.log(sums / scale)
+        return total + _largest(main) + middle + jnp.log(scale) + jnp.log(sums / scale)
 
-    def log_probability(
-        self, profile: Int[Array, " record"], pattern: Int[Array, " record"]
-    ) -> Float[Array, "record class"]:
-        holds = pattern[:, None] >> jnp.arange(len(self.pairs), dtype=pattern.dtype) & 1
-        own = jnp.where(holds, take(self.main, profile), 0.0).sum(axis=1, keepdims=True)
-        shared = _pattern_sums(self.shifts, self.pairs).T.reshape(-1, len(self.shifts))
-        return own + take(shared, pattern) - take(self.log_normaliser(), profile)
+    def summed_over(
+        self, pattern: Int[Array, ""], running: Int[Array, ""], some: tuple[int, ...]
+    ) -> Float[Array, " class"]:
+        """What `log_weight` gains when those of `some` registers that are not running may hold anything."""
+        places, count = np.array(some), len(self.main)
+        main = self.main + dot(holds(pattern, count).astype(self.main.dtype), self.pairs + self.pairs.T)
+        main = jnp.where(holds(running, count), -1e4, main)[places]
+        paired = tuple(place for place, register in enumerate(some) if register in self.paired)
+        rest = PatternLogit(main, self.shifts[:, places], self.pairs[np.ix_(places, places)], paired)
+        return rest.log_normaliser()
 
-    def every_pattern(self) -> Patterns:
-        logits, pairs = self.main[:, None] + self.shifts, _pair_sums(self.pairs)
-        low, high = _by_halves(logits)
-        rest = _largest(logits) + _middle(pairs) - self.log_normaliser()
-        return Patterns(low + rest[..., None], high, pairs - _middle(pairs))
+    def on_each_register(self) -> Float[Array, "class register"]:
+        """The chance of being on a register is the slope of the log normaliser in that register's logit."""
+        one_class = self._replace(shifts=jnp.zeros_like(self.shifts[:1]))
+        slopes = jax.grad(lambda main: one_class._replace(main=main).log_normaliser()[0])
+        return jax.vmap(slopes)(self.main + self.shifts)

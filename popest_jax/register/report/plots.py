@@ -1,24 +1,21 @@
-"""Plots of a register, CJS or multistate fit. Each draws one of the result's tables."""
+"""Plots of a register fit. Each draws one of the result's tables."""
 
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 
-from popest_jax.results import Draw, Estimate, panels
-from popest_jax.results.plotting import draw_intervals
+from popest_jax.results import Draw, panels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_LINES = 10
-_MOST_INTERVALS = 40
 
 
 def _years(ax: "Axes", label: str, unit: str = "Year") -> None:
-    ax.xaxis.get_major_locator().set_params(integer=True)  # pyright: ignore[reportCallIssue]
+    ax.locator_params(axis="x", integer=True)
     ax.set(xlabel=unit, ylabel=label)
 
 
@@ -81,38 +78,15 @@ def goodness(ax: "Axes", table: pd.DataFrame, unit: str) -> None:
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
 
 
-def probabilities(ax: "Axes", table: pd.DataFrame) -> None:
-    rows = table.head(_MOST_INTERVALS).itertuples(index=False)
-    estimates = {
-        f"{name} ({profile})" if profile else name: Estimate(*figures) for name, profile, *figures in rows
+def plots_of(tables: Mapping[str, pd.DataFrame]) -> dict[str, Draw]:
+    found: dict[str, Draw] = {
+        "overcoverage": partial(overcoverage, population=tables["population"]),
+        "population": partial(people, population=tables["population"]),
+        "flows": partial(flows, table=tables["flows"]),
     }
-    draw_intervals(ax, estimates, "Probability")
-    ax.set_xlim(0, 1)
-
-
-def plots_of(tables: Mapping[str, pd.DataFrame], estimates: Mapping[str, Estimate]) -> dict[str, Draw]:
-    found: dict[str, Draw] = {}
-    if "population" in tables:
-        found["overcoverage"] = partial(overcoverage, population=tables["population"])
-        found["population"] = partial(people, population=tables["population"])
-        found["flows"] = partial(flows, table=tables["flows"])
-        groups = (
-            tables["population_breakdown"].groupby("covariate", sort=False)
-            if "population_breakdown" in tables
-            else ()
-        )
-        for number, (_, rows) in enumerate(groups, start=1):
+    if "population_breakdown" in tables:
+        for number, (_, rows) in enumerate(
+            tables["population_breakdown"].groupby("covariate", sort=False), start=1
+        ):
             found[f"breakdown_{number}"] = partial(breakdown, table=rows)
-    elif len(tables["probabilities"]):
-        found["probabilities"] = partial(probabilities, table=tables["probabilities"])
-    if "population" not in tables and estimates:
-        known = {
-            name: value
-            for name, value in estimates.items()
-            if value.lower is not None and np.isfinite(value.lower)
-        }
-        found["coefficients"] = partial(
-            draw_intervals, estimates=known or dict(estimates), label="Logit scale"
-        )
-    unit = "Year" if "population" in tables else "Occasion"
-    return found | {"goodness_of_fit": partial(goodness, table=tables["goodness_of_fit"], unit=unit)}
+    return found | {"goodness_of_fit": partial(goodness, table=tables["goodness_of_fit"], unit="Year")}

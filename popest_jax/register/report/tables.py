@@ -7,9 +7,11 @@ import pandas as pd
 
 from popest_jax.formulas.parsing import Factor
 from popest_jax.register.data.findings import Finding
-from popest_jax.register.fitting.tallies import HIDDEN, RECORDED
+from popest_jax.register.models.parameters import Structure
 from popest_jax.register.report.disclosure import Disclosure
 
+HIDDEN = ("present", "unrecorded_exits", "unrecorded_returns", "unrecorded_deaths")
+RECORDED = ("entries", "recorded_exits", "recorded_returns", "recorded_deaths", "struck_off")
 _ENDS = ("", "_lower", "_upper")
 _POPULATION = [
     "time",
@@ -97,3 +99,18 @@ def population_entries(population: pd.DataFrame) -> list[dict[str, object]]:
         }
         for row in population.to_dict("records")
     ]
+
+
+def model_facts(structure: Structure) -> dict[str, object]:
+    """The `model` of the result."""
+    spec = structure.spec
+    formulas = {
+        name: spec.formulas.get(name, one.default) for name, one in structure.statement.regressions().items()
+    }
+    facts: dict[str, object] = {"kind": spec.model, "classes": spec.classes, "formulas": formulas}
+    if spec.is_register:
+        facts |= {
+            name: getattr(spec, name) for name in ("registers", "false_positives", "pairs", "class_registers")
+        }
+        facts["first_year"] = spec.first_year or "arrivals"
+    return facts

@@ -1,110 +1,224 @@
 """One chunk of people as the arrays of the likelihood."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from popest_jax.errors import InputError
 from popest_jax.formulas.design import Scored
 from popest_jax.formulas.parsing import Factor, Formula
 from popest_jax.register.data.spec import Spec
-from popest_jax.register.data.steps import OBSERVATION_FORMULAS, Cells, People, Profiles, Steps, distinct
-from popest_jax.register.models.parameters import Structure
-from popest_jax.register.solvers.lanes import Layout, lay_out
-from popest_jax.register.solvers.stretches import Data, SplitMatrix
+from popest_jax.register.data.steps import (
+    Columns,
+    People,
+    Profiles,
+    StepInts,
+    StepMask,
+    Steps,
+    distinct,
+    distinct_rows,
+)
+from popest_jax.register.models.base import Logits, Model, Record, Regression
+from popest_jax.register.models.parameters import Structure, plain_coefficients
+from popest_jax.register.solvers.packing import UNKNOWN, Packed, Path, pack
+from popest_jax.register.solvers.plain import Sequences
+from popest_jax.register.solvers.stretches import Data
+from popest_jax.register.solvers.tables import Design, Records, SplitMatrix, log_emissions, move_matrix
 from popest_jax.tables import name_key
+
+_PROBED_TOGETHER = 256
 
 
 class Encoded(NamedTuple):
-    """Steps with their profiles and cells. `moving` has each step's profile in the year before."""
+    """Steps with their profiles and records. `moving` has each step's profile in the year before."""
 
     steps: Steps
     moving: Profiles
     observed: Profiles
-    cells: Cells
-    layout: Layout
-
-
-class Piece(NamedTuple):
-    """A chunk that still lacks its design matrices, and the profiles from which to make them."""
-
-    data: Data
     scored: dict[str, Scored]
+    records: tuple[Records, ...]
+    path: Path
+    packed: Packed
+
+    def data(self, weights: Float[np.ndarray, " person"], design: Design) -> Data:
+        return Data(weights, self.packed.terms, self.packed.lanes, self.records, design)
 
 
-def is_state(spec: Spec, factor: Factor) -> bool:
-    """The hidden state is no covariate of a step: a formula gets a row for each state instead."""
-    if spec.is_register or "state" not in map(name_key, factor.variables):
-        return False
-    if not factor.is_variable:
-        raise InputError(f"{factor.label}: the state is a category. Write state or C(state).")
-    return True
+def is_by_state(regression: Regression, factor: Factor) -> bool:
+    """What depends on the hidden state is no covariate of a step: a formula gets a row for each state."""
+    known = [name_key(name) in map(name_key, regression.by_state) for name in factor.variables]
+    if any(known) and not all(known):
+        raise InputError(f"{factor.label} mixes the hidden state with a covariate. Join the two by ':'.")
+    return any(known)
 
 
-def formulas_of(people: People) -> dict[str, Formula]:
-    formulas = people.spec.parsed_formulas()
-    if len(people.states) == 2:
-        formulas.pop("movement", None)
-    return formulas
+def covariates_of(model: Model, spec: Spec, of: str | None = None) -> list[Factor]:
+    """The factors that the data must supply: for all regressions, or for those of one part of the model."""
+    regressions = model.regressions()
+    return [
+        factor
+        for name, formula in model.formulas(spec).items()
+        for factor in formula.factors
+        if of in (None, regressions[name].of) and not is_by_state(regressions[name], factor)
+    ]
 
 
-def encode(people: People) -> Encoded:
-    steps, factors = people.steps(), ([], [])
-    for name, formula in formulas_of(people).items():
-        own = [factor for factor in formula.factors if not is_state(people.spec, factor)]
-        factors[name in OBSERVATION_FORMULAS].extend(own)
-    moving, observed = steps.profiles(factors[0], year_before=True), steps.profiles(factors[1])
-    cells = people.cells(steps, observed)
-    return Encoded(steps, moving, observed, cells, lay_out(steps, cells, moving, len(people.times)))
-
-
-def in_each_state(spec: Spec, states: Sequence[str], name: str, scored: Scored) -> Scored:
-    """For capture histories, repeat each profile for every live state."""
-    if spec.is_register:
+def in_each_state(regression: Regression, formula: Formula, scored: Scored) -> Scored:
+    """Repeat each profile along the regression's axis of states."""
+    if not regression.rows:
         return scored
-    live = len(states) - 1
-    values = {label: column.repeat(live) for label, column in scored.values.items()}
-    # Each move has its own coefficients already, so its formula is read in one state, which drops `state`.
-    codes = np.tile(np.arange(live) * (name != "movement"), len(scored.steps))
-    for factor in spec.parsed_formulas()[name].factors:
-        if is_state(spec, factor):
-            values[factor.label] = pd.Categorical.from_codes(codes, pd.Index(states[:-1]))
-    return Scored(values, scored.steps.repeat(live))
+    (count,), states = (
+        regression.rows,
+        {name_key(name): values for name, values in regression.by_state.items()},
+    )
+    values = {label: column.repeat(count) for label, column in scored.values.items()}
+    for factor in formula.factors:
+        if is_by_state(regression, factor):
+            own = factor.evaluate(lambda name: states[name_key(name)])
+            values[factor.label] = own[np.tile(np.arange(count), len(scored.steps))]
+    return Scored(values, scored.steps.repeat(count))
 
 
-def piece_of(people: People, encoded: Encoded, weights: np.ndarray | None = None) -> Piece:
-    steps, scored = encoded.steps, {}
-    for name in formulas_of(people):
-        profiles = encoded.observed if name in OBSERVATION_FORMULAS else encoded.moving
-        counts = np.bincount(profiles.of_step[steps.scored[name]], minlength=profiles.size).astype(float)
-        scored[name] = in_each_state(people.spec, people.states, name, Scored(profiles.values, counts))
-    weights = people.counts if weights is None else weights
-    return Piece(Data(weights, *encoded.layout[:-1], encoded.cells.records), scored)  # pyright: ignore
+@jax.jit
+def _probe(model: Model, events: Record, seen: Record) -> tuple[Array, Array]:
+    """The model at arbitrary parameters, where only what is impossible or certain has probability 0 or 1."""
+
+    def arbitrary(*shape: int) -> Array:
+        return jnp.asarray(0.4 + 0.3 * np.sin(1 + np.arange(np.prod(shape, dtype=int))).reshape(shape))
+
+    logit = Logits(
+        {
+            name: arbitrary(*np.array(one.names, object).shape)
+            for name, one in plain_coefficients(model).items()
+        },
+        {},
+    )
+    for name, regression in model.regressions().items():
+        outputs = np.array(regression.outputs, object).shape
+        logit.common[name] = arbitrary(*regression.rows, *outputs)
+        if regression.by_class:
+            logit.shifts[name] = arbitrary(model.spec.classes, *outputs)
+    logit.common.update(model.normalisers(logit))
+    moves = jax.vmap(partial(move_matrix, model, logit))(events)
+    return moves, jnp.exp(jax.vmap(partial(log_emissions, model, logit))(seen))
 
 
-def design_matrices(structure: Structure, scored: dict[str, Scored]) -> dict[str, Any]:
-    bases = structure.bases
-    matrices = {name: basis.matrix(scored[name]) for name, basis in bases.items()}
-    if not structure.spec.is_register:
-        return {
-            name: matrix.reshape(-1, len(structure.states) - 1, matrix.shape[1])
-            for name, matrix in matrices.items()
+def _support(model: Model, events: Columns, seen: Columns) -> list[np.ndarray]:
+    """For the moves and then the emissions of these records: which are possible, and which certain."""
+    sizes, found = [len(next(iter(fields.values()))) for fields in (events, seen)], []
+    for first in range(0, max(sizes), _PROBED_TOGETHER):
+        rows = first + np.arange(_PROBED_TOGETHER)
+        block = jax.tree.map(partial(np.take, indices=rows, mode="clip"), (dict(events), dict(seen)))
+        found.append(jax.device_get(_probe(model.given(positions={}), *block)))
+    tables = [
+        np.concatenate(parts)[:size] for parts, size in zip(zip(*found, strict=True), sizes, strict=True)
+    ]
+    return [np.stack([(table > 0).any(axis=-1), (table == 1).all(axis=-1)]) for table in tables]
+
+
+def _records(
+    profile: StepInts, code: StepInts, fields: Columns, rows: StepMask | slice
+) -> tuple[StepInts, Records]:
+    """Each of these steps' row among their distinct records, and those records."""
+    profile, code = profile[rows], code[rows]
+    record, examples = distinct(len(code), profile, code)
+    return record, Records(
+        profile[examples].astype(np.int32), {name: one[code[examples]] for name, one in fields.items()}
+    )
+
+
+def _distinct_fields(fields: Columns, size: int) -> tuple[StepInts, Columns]:
+    code, examples = distinct_rows(size, fields.values())
+    return code, {name: values[examples] for name, values in fields.items()}
+
+
+def encode(people: People, model: Model) -> Encoded:
+    steps, count, formulas = people.steps(), len(model.states), model.formulas(people.spec)
+    profiles = {
+        of: steps.profiles(covariates_of(model, people.spec, of), year_before=of == "transition")
+        for of in ("transition", "emission")
+    }
+    scored, borne = {}, {of: np.zeros(len(steps), bool) for of in profiles}
+    for name, regression in model.regressions().items():
+        own, rows = profiles[regression.of], regression.bears_on(steps)
+        borne[regression.of] |= rows
+        counts = np.bincount(own.of_step[rows], minlength=own.size).astype(float)
+        values = {
+            factor.label: own.values[factor.label]
+            for factor in formulas[name].factors
+            if factor.label in own.values
         }
+        scored[name] = in_each_state(regression, formulas[name], Scored(values, counts))
+    # Steps on which no formula bears are alike whatever their covariates.
+    moving, observed = (profiles[of].of_step * borne[of] for of in profiles)
+
+    event, events = _distinct_fields({**steps.events, "first": steps.first}, len(steps))
+    sight, seen = _distinct_fields(steps.seen, len(steps))
+    (can_move, must_move), (can_emit, must_emit) = _support(model, events, seen)
+    both, examples = distinct(len(steps), event, sight)
+    possible = np.max(can_move, axis=1)[event[examples]] & can_emit[sight[examples]]
+    state = np.where(possible.sum(axis=1) == 1, possible.argmax(axis=1), UNKNOWN)[both]
+    before, usual = np.where(steps.first, 0, np.roll(state, 1)), state == 0
+
+    move, moves = _records(moving, event, events, slice(None))
+    row = np.empty(len(steps), np.int64)
+    row[usual], usual_records = _records(observed, sight, seen, usual)
+    row[~usual], other_records = _records(observed, sight, seen, ~usual)
+    known, edge = state != UNKNOWN, before * count + state
+    moved = known & (before != UNKNOWN) & ~must_move.ravel()[event * count**2 + edge.clip(min=0)]
+    emitted = known & ~must_emit.ravel()[sight * count + state]
+    cells = (
+        np.where(moved, move * count**2 + edge, -1),
+        np.where(emitted & usual, row, -1),
+        np.where(emitted & ~usual, row * count + state, -1),
+    )
+    # The emission that ends a stretch is a term of its own. Without it, far more stretches are alike.
+    path = Path(before, state, move, np.where(known, state, count + row), cells)
+    records = (moves, usual_records, other_records)
+    return Encoded(
+        steps,
+        profiles["transition"],
+        profiles["emission"],
+        scored,
+        records,
+        path,
+        pack(steps.person, path, len(people.times)),
+    )
+
+
+def design_of(structure: Structure, scored: dict[str, Scored]) -> Design:
+    """The design matrices of those regressions that the structure has."""
     # One continuous covariate can give every person-year its own profile, which all the formulas share.
-    if any(len(basis.numeric) for basis in bases.values()):
-        return {name: _split(matrix, bases[name].numeric) for name, matrix in matrices.items()}
-    return matrices
+    is_long, design = any(len(basis.numeric) for basis in structure.bases.values()), {}
+    for name, regression in structure.regressions.items():
+        if name in scored:
+            basis = structure.bases[name]
+            matrix = basis.matrix(scored[name]).reshape(-1, *regression.rows, len(basis.columns))
+            design[name] = _split(matrix, basis.numeric) if is_long else matrix
+    return design
 
 
-def _split(matrix: Float[np.ndarray, "profile column"], numeric: Int[np.ndarray, " number"]) -> SplitMatrix:
-    numbers = matrix[:, numeric]
-    matrix[:, numeric] = 0
-    row, examples = distinct(len(matrix), *(pd.factorize(column)[0] for column in matrix.T))
-    return SplitMatrix(matrix[examples], row[:, None].astype(np.int32), numbers, numeric)  # pyright: ignore
+def _split(matrix: Float[np.ndarray, "*profile column"], numeric: Int[np.ndarray, " number"]) -> SplitMatrix:
+    numbers = matrix[..., numeric]
+    matrix[..., numeric] = 0
+    flat = matrix.reshape(-1, matrix.shape[-1])
+    row, examples = distinct_rows(len(flat), flat.T)
+    return SplitMatrix(flat[examples], row.reshape(*matrix.shape[:-1], 1).astype(np.int32), numbers, numeric)
 
 
-def with_design(piece: Piece, structure: Structure) -> Data:
-    return piece.data._replace(design=piece.data.design | design_matrices(structure, piece.scored))
+def sequences(people: People, structure: Structure) -> Sequences:
+    """The same people for the plain path, which shares nothing between steps."""
+    steps, moving, observed, scored = encode(people, structure.model)[:4]
+    offsets, lengths = np.arange(people.lengths.max()), people.lengths[:, None]
+    return Sequences(
+        people.counts,
+        np.flatnonzero(steps.first)[:, None] + np.minimum(offsets, lengths - 1),
+        offsets < lengths,
+        Records(moving.of_step, {**steps.events, "first": steps.first}),
+        Records(observed.of_step, dict(steps.seen)),
+        design_of(structure, scored),
+    )

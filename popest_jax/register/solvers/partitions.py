@@ -10,20 +10,16 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from popest_jax.errors import InputError
-from popest_jax.formulas.design import learn_basis
-from popest_jax.formulas.parsing import Factor
-from popest_jax.inference.partitioned import Sample
-from popest_jax.register.data.findings import Reading
-from popest_jax.register.data.histories import read_histories
-from popest_jax.register.data.read_panel import read_panel
-from popest_jax.register.data.spec import Spec
+from popest_jax.formulas.design import Scored, learn_basis
+from popest_jax.inference.partitioned import Partitioned, Sample
+from popest_jax.inference.workers import Workers
 from popest_jax.register.data.steps import People
+from popest_jax.register.models.base import Model
 from popest_jax.register.models.parameters import Structure
-from popest_jax.register.solvers.encoding import Piece, encode, formulas_of, is_state, piece_of, with_design
-from popest_jax.register.solvers.lanes import common_sizes, stack
-from popest_jax.register.solvers.stretches import Data
+from popest_jax.register.solvers.encoding import covariates_of, design_of, encode, is_by_state
+from popest_jax.register.solvers.packing import common_sizes, stack
+from popest_jax.register.solvers.stretches import Data, weighted_log_likelihood
 from popest_jax.runtime import thread_map
-from popest_jax.tables import Table
 
 # These depend on the data alone, never on the machine, so that every machine adds up the same partitions.
 _MOST_STEPS = 2**18
@@ -31,18 +27,31 @@ _FEWEST_STEPS = 2**12
 # Larger tables leave the processor's cache, and their memory is fetched anew from the system in every pass.
 _MOST_TABLE_CELLS = 2**19
 _WORTH_SPLITTING = 2**15
-_PROBE_PEOPLE = 1000
 _MOST_EXAMPLES = 200
 _MOST_NUMBERS = 30
-_MAY_BE_IDLE = ("reimmigration", "struck_off", "initially_absent")
 
 Members = Int[np.ndarray, " member"]
+Weighted = tuple[Members, Float[np.ndarray, " member"]]
+
+
+class Chunk(NamedTuple):
+    """Data that still lack their design matrices, and the profiles from which to make them."""
+
+    data: Data
+    scored: dict[str, Scored]
+
+    def under(self, structure: Structure) -> Data:
+        return self.data._replace(design=design_of(structure, self.scored))
 
 
 class Prepared(NamedTuple):
-    """`members` are the people of each partition, and `sizes` the padded lengths that all partitions share.
+    """People and a model, ready to fit.
 
-    `examples` holds the covariate values of each formula that has only a few.
+    Attributes:
+        members: the people of each partition.
+        sizes: the padded lengths that all partitions share.
+        chunk_steps: how many steps a chunk may hold.
+        examples: the covariate values of each formula that has only a few.
     """
 
     people: People
@@ -50,56 +59,93 @@ class Prepared(NamedTuple):
     members: list[Members]
     partitions: list[Sample]
     sizes: Data
+    chunk_steps: int
     examples: dict[str, pd.DataFrame]
 
+    def on(self, workers: Workers) -> Partitioned:
+        return Partitioned(weighted_log_likelihood, workers.share(self.partitions), workers)
 
-def read_people(table: Table, spec: Spec, extra: Sequence[Factor] = (), leave_out: bool = False) -> Reading:
-    read = read_panel if spec.is_register else read_histories
-    return read(table, spec, [*spec.factors(), *extra], leave_out)
+    def everyone(self) -> Sample:
+        """All partitions as one sample of several chunks."""
+        data = jax.tree.map(
+            lambda *leaves: np.concatenate(leaves), *(part.data[1] for part in self.partitions)
+        )
+        return Sample((self.structure.model, data), data.weights)
+
+    def samples(self, groups: Sequence[Weighted]) -> list[Sample]:
+        """Several weighted groups of people, all in one shape."""
+        lengths = self.people.lengths
+        parts = -(-max(int(lengths[members].sum()) for members, _ in groups) // self.chunk_steps)
+        cuts = [
+            cut
+            for group in groups
+            for cut in zip(*(np.array_split(one, parts) for one in group), strict=True)
+        ]
+        chunks = _chunks(self.people, self.structure.statement, cuts)
+        data = [chunks.pop(0).under(self.structure) for _ in cuts]
+        sizes = common_sizes(data)
+        return [
+            _sample(self.structure, data[first : first + parts], sizes)
+            for first in range(0, len(data), parts)
+        ]
 
 
-def pieces_of(
-    people: People, members: Sequence[Members], weights: Sequence[np.ndarray] | None = None
-) -> list[Piece]:
-    def piece(part: int) -> Piece:
-        some = people.take(members[part])
-        return piece_of(some, encode(some), None if weights is None else weights[part])
+def prepare(people: People, model: Model | Structure, notes: list[str]) -> Prepared:
+    """Partition everyone. A model's columns are learnt from these people; a structure has its own."""
+    statement = model.statement if isinstance(model, Structure) else model.given(people.spec, **people.traits)
+    lengths, counts, most = people.lengths, people.counts, _chunk_steps(people, statement)
+    parts = -(-int(lengths.sum()) // most)
+    members = _cut(lengths, parts + parts % 2 if lengths.sum() > _WORTH_SPLITTING else parts)
+    chunks = _chunks(people, statement, [(some, counts[some]) for some in members])
+    borne = [name for name in chunks[0].scored if any(chunk.scored[name].steps.any() for chunk in chunks)]
+    structure = model if isinstance(model, Structure) else _learn(people, statement, chunks, borne, notes)
+    for name in set(borne) - set(structure.bases):
+        raise InputError(f"These data need {name}, on which the model's own data did not bear. Fit it again.")
+    examples = {
+        name: frame for name in structure.bases if (frame := _examples(structure, name, chunks)) is not None
+    }
+    data = [chunks.pop(0).under(structure) for _ in members]
+    sizes = common_sizes(data)
+    partitions = [_sample(structure, [data.pop(0)], sizes) for _ in members]
+    return Prepared(people, structure, members, partitions, sizes, most, examples)
 
-    return list(thread_map(piece, range(len(members))))
+
+def _chunks(people: People, model: Model, groups: Sequence[Weighted]) -> list[Chunk]:
+    def chunk(group: Weighted) -> Chunk:
+        encoded = encode(people.take(group[0]), model)
+        return Chunk(encoded.data(group[1], {}), encoded.scored)
+
+    return list(thread_map(chunk, groups))
 
 
-def _is_scored(name: str, pieces: Sequence[Piece]) -> bool:
-    return any(piece.scored[name].steps.any() for piece in pieces)
+def _sample(structure: Structure, chunks: Sequence[Data], sizes: Data) -> Sample:
+    data = stack(chunks, sizes)
+    return Sample((structure.model, data), data.weights)
 
 
-def learn_structure(people: People, pieces: Sequence[Piece], notes: list[str]) -> Structure:
-    idle = [name for name in _MAY_BE_IDLE if name in pieces[0].scored and not _is_scored(name, pieces)]
+def _learn(
+    people: People, model: Model, chunks: Sequence[Chunk], borne: list[str], notes: list[str]
+) -> Structure:
+    idle = [name for name, one in model.regressions().items() if one.optional and name not in borne]
     notes += [f"No year in the data bears on {name}, so it is left out of the model." for name in idle]
     bases = {
-        name: learn_basis(name, formula, [piece.scored[name] for piece in pieces], notes)
-        for name, formula in formulas_of(people).items()
+        name: learn_basis(name, formula, [chunk.scored[name] for chunk in chunks], notes)
+        for name, formula in model.formulas(people.spec).items()
         if name not in idle
     }
-    return Structure(people.spec, people.states, bases, getattr(people, "removes_at_once", False))
+    return Structure(people.spec, model, bases)
 
 
-def _table_cells(people: People) -> tuple[int, int]:
-    """The size of these people's tables, and their number of steps."""
-    encoded = encode(people)
-    halves = 2 * 2 ** -(-len(people.spec.registers) // 2) + 2 * len(people.states)
-    cells = encoded.observed.size * halves + encoded.moving.size * encoded.cells.moves_per_profile
-    if "pattern_owner" in encoded.cells.records:
-        cells += len(encoded.cells.records["pattern"]) * people.spec.classes
-    return cells, len(encoded.steps)
-
-
-def chunk_steps(people: People) -> int:
-    """How many steps a chunk may hold. Continuous covariates give each step its own tables, so fewer fit."""
-    probe = np.arange(0, len(people.counts), -(-len(people.counts) // _PROBE_PEOPLE))
-    # Only the growth counts: what half of the probe needs as well, every chunk would need.
-    cells, steps = np.subtract(_table_cells(people.take(probe)), _table_cells(people.take(probe[::2])))
-    fitting = _MOST_TABLE_CELLS * steps // cells if cells > 0 else _MOST_STEPS
-    return int(min(max(fitting, _FEWEST_STEPS), _MOST_STEPS))
+def _chunk_steps(people: People, model: Model) -> int:
+    """Continuous covariates give each step its own row in the tables, so that fewer steps fit."""
+    every = -(-int(people.lengths.sum()) // _MOST_STEPS)
+    steps = people.take(np.arange(0, len(people.counts), every)).steps()
+    moving, observed = (
+        steps.profiles(covariates_of(model, people.spec, of)).size for of in ("transition", "emission")
+    )
+    states = len(model.states)
+    cells = observed * (2 * 2 ** -(-len(people.spec.registers) // 2) + 2 * states) + moving * states**2
+    return int(np.clip(_MOST_TABLE_CELLS * len(steps) // cells, min(_FEWEST_STEPS, _MOST_STEPS), _MOST_STEPS))
 
 
 def _cut(lengths: np.ndarray, parts: int) -> list[Members]:
@@ -109,42 +155,13 @@ def _cut(lengths: np.ndarray, parts: int) -> list[Members]:
     return [np.arange(low, high) for low, high in itertools.pairwise(edges)]
 
 
-def split(people: People) -> list[Members]:
-    lengths = people.lengths
-    total = int(lengths.sum())
-    parts = -(-total // chunk_steps(people))
-    return _cut(lengths, parts + parts % 2 if total > _WORTH_SPLITTING else parts)
-
-
-def as_sample(structure: Structure, chunks: Sequence[Data], sizes: Data) -> Sample:
-    data = stack(chunks, sizes)
-    return Sample((structure.model, data), data.weights)
-
-
-def prepare(people: People, notes: list[str], structure: Structure | None = None) -> Prepared:
-    """Partition everyone. The model's columns are learnt from these people unless `structure` gives them."""
-    members = split(people)
-    pieces = pieces_of(people, members)
-    structure = structure or learn_structure(people, pieces, notes)
-    for name in pieces[0].scored:
-        if name not in structure.bases and _is_scored(name, pieces):
-            raise InputError(
-                f"These data need {name}, on which the model's own data did not bear. Fit it again."
-            )
-    examples = {name: _examples(people.spec, name, pieces) for name in structure.bases}
-    examples = {name: frame for name, frame in examples.items() if frame is not None}
-    chunks = [with_design(pieces.pop(0), structure) for _ in members]
-    sizes = common_sizes(chunks)
-    partitions = [as_sample(structure, [chunks.pop(0)], sizes) for _ in members]
-    return Prepared(people, structure, members, partitions, sizes, examples)
-
-
-def _examples(spec: Spec, name: str, pieces: Sequence[Piece]) -> pd.DataFrame | None:
+def _examples(structure: Structure, name: str, chunks: Sequence[Chunk]) -> pd.DataFrame | None:
     """The combinations of a formula's factors that occur, unless they are many."""
-    labels = [factor.label for factor in spec.parsed_formulas()[name].factors if not is_state(spec, factor)]
+    factors = structure.statement.formulas(structure.spec)[name].factors
+    labels = [factor.label for factor in factors if not is_by_state(structure.regressions[name], factor)]
     frames = []
-    for piece in pieces if labels else ():
-        values, steps = piece.scored[name]
+    for chunk in chunks if labels else ():
+        values, steps = chunk.scored[name]
         frames.append(pd.DataFrame({label: values[label][steps > 0] for label in labels}).drop_duplicates())
         if len(frames[-1]) > _MOST_EXAMPLES:
             return None
@@ -154,32 +171,3 @@ def _examples(spec: Spec, name: str, pieces: Sequence[Piece]) -> pd.DataFrame | 
         return None
     text = {label: "category" for label in labels if frame[label].dtype != float}
     return frame.astype(text).sort_values(labels) if len(frame) <= _MOST_EXAMPLES else None
-
-
-def weighted_samples(
-    prepared: Prepared, groups: Sequence[tuple[Members, Float[np.ndarray, " member"]]]
-) -> list[Sample]:
-    """Several weighted groups of people, all in one shape."""
-    people, structure, lengths = prepared.people, prepared.structure, prepared.people.lengths
-    parts = -(-max(int(lengths[members].sum()) for members, _ in groups) // chunk_steps(people))
-    cuts = [
-        (members, weights, cut)
-        for members, weights in groups
-        for cut in np.array_split(np.arange(len(members)), parts)
-    ]
-    pieces = pieces_of(
-        people, [members[cut] for members, _, cut in cuts], [weights[cut] for _, weights, cut in cuts]
-    )
-    chunks = [with_design(pieces.pop(0), structure) for _ in cuts]
-    sizes = common_sizes(chunks)
-    return [
-        as_sample(structure, chunks[first : first + parts], sizes) for first in range(0, len(chunks), parts)
-    ]
-
-
-def everyone(prepared: Prepared) -> Sample:
-    """All partitions as one sample of several chunks."""
-    data = jax.tree.map(
-        lambda *leaves: np.concatenate(leaves), *(sample.data[1] for sample in prepared.partitions)
-    )
-    return Sample((prepared.structure.model, data), data.weights)

@@ -3,59 +3,60 @@
 A slot is one step of one lane. Slots are numbered lane after lane.
 """
 
+import operator
+from functools import reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-# Finite, so that no derivative meets zero times infinity.
-LOG_ZERO = -1e30
+from popest_jax.register.models.base import LOG_ZERO, log
+from popest_jax.register.solvers.tables import take
 
-Matrices = Float[Array, "symbol class state state"]
+Moves = Float[Array, "move state state #class"]
+Emissions = Float[Array, "emission state class"]
+BySlot = Float[Array, "step lane state class"]
 
 
 class Lanes(NamedTuple):
-    """Each slot's stretch, numbered from 1, and its step among the distinct `Matrices`.
+    """Each slot's stretch, numbered from 1, its rows of the two tables, and the state before a stretch."""
 
-    Every stretch starts from state 0.
-    """
+    stretch: Int[ArrayLike, "lane step"]
+    move: Int[ArrayLike, "lane step"]
+    emission: Int[ArrayLike, "lane step"]
+    origin: Int[ArrayLike, "lane step"]
 
-    stretch: Int[Array, "lane step"]
-    symbol: Int[Array, "lane step"]
-
-    def edges(self) -> tuple[Bool[Array, "step lane 1 1"], Bool[Array, "step lane 1 1"]]:
-        """Where stretches start, and where they end."""
-        stretch = self.stretch.T[..., None, None]
+    def by_step(
+        self,
+    ) -> tuple[Array, Array, Bool[Array, "step lane 1 1"], Bool[Array, "step lane 1 1"], Array]:
+        """The rows of the tables, where stretches start and end, and from which state."""
+        stretch, move, emission, origin = map(jnp.transpose, self)
         change, edge = stretch[1:] != stretch[:-1], jnp.ones_like(stretch[:1], bool)
-        return jnp.concatenate([edge, change]), jnp.concatenate([change, edge])
+        starts, ends = (jnp.concatenate(parts)[..., None, None] for parts in ([edge, change], [change, edge]))
+        return move, emission, starts, ends, origin[..., None, None]
 
     def totals(self, values: Float[Array, "step lane class"]) -> Float[Array, "stretch class"]:
-        blank = jnp.zeros((self.stretch.size + 1, values.shape[-1]), values.dtype)
-        return blank.at[self.stretch.T].add(values, mode="promise_in_bounds")
+        blank = jnp.zeros((jnp.size(self.stretch) + 1, values.shape[-1]), values.dtype)
+        return blank.at[jnp.transpose(self.stretch)].add(values, mode="promise_in_bounds")
 
 
 class Smoothed(NamedTuple):
-    """For each slot: the states before and after it given its whole stretch, and the state given the past."""
+    """Given its whole stretch, a slot's move from a to b has the chance before[a] move[a, b] emission[b]
+    later[b]. `filtered` is the state after it, given only the past."""
 
-    pairs: Float[Array, "step lane class state state"]
-    filtered: Float[Array, "step lane class state"]
+    before: BySlot
+    later: BySlot
+    filtered: BySlot
     log_scale: Float[Array, "step lane class"]
     totals: Float[Array, "stretch class"]
 
 
-def take(table: Array, index: Array) -> Array:
-    return table.at[index].get(mode="promise_in_bounds")
-
-
-def dot(left: ArrayLike, right: ArrayLike) -> Array:
-    # An accelerator's default precision is too coarse for a likelihood.
-    return jnp.tensordot(left, right, 1, precision="highest")
-
-
 def _sum(values: Array, axis: int) -> Array:
     # Written out, a sum over a few states fuses with its neighbours, which a reduction does not.
-    return sum(jax.lax.index_in_dim(values, state, axis, False) for state in range(values.shape[axis]))  # pyright: ignore
+    return reduce(
+        operator.add, (jax.lax.index_in_dim(values, k, axis, False) for k in range(values.shape[axis]))
+    )
 
 
 def _rescaled(weights: Array) -> tuple[Array, Array]:
@@ -64,75 +65,83 @@ def _rescaled(weights: Array) -> tuple[Array, Array]:
     The sum is a constant to differentiation, so the weights carry every derivative. That is exact, and never
     squares a tiny normaliser.
     """
-    scale = jax.lax.stop_gradient(_sum(weights, -1))
+    scale = jax.lax.stop_gradient(_sum(weights, -2))
     possible = scale > jnp.finfo(scale.dtype).tiny
-    return jnp.where(possible[..., None], weights / jnp.where(possible, scale, 1.0)[..., None], 1.0), scale
+    return jnp.where(possible[:, None], weights / jnp.where(possible, scale, 1.0)[:, None], 1.0), scale
 
 
-def smooth(log_matrices: Matrices, lanes: Lanes) -> Smoothed:
-    matrices, (starts, ends) = jnp.exp(log_matrices), lanes.edges()
-    ones = jnp.ones((len(lanes.symbol), *matrices.shape[1:3]), matrices.dtype)
-    origin = jnp.arange(matrices.shape[-1]) == 0
+def smooth(moves: Moves, emissions: Emissions, lanes: Lanes) -> Smoothed:
+    move, emission, starts, ends, origin = lanes.by_step()
+    ones = jnp.ones((move.shape[1], *emissions.shape[1:]), emissions.dtype)
+    origin = origin == jnp.arange(emissions.shape[1])[:, None]
 
-    def ahead(before: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        before = jnp.where(inputs[1], origin, before)
-        after, scale = _rescaled(_sum(before[..., None] * take(matrices, inputs[0]), -2))
+    def ahead(before: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        move, emission, starts, origin = inputs
+        before = jnp.where(starts, origin, before)
+        after, scale = _rescaled(_sum(before[:, :, None] * take(moves, move), 1) * take(emissions, emission))
         return after, (after, scale)
 
-    def back(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        later = jnp.where(inputs[1], 1.0, later)
-        return _rescaled(_sum(take(matrices, inputs[0]) * later[..., None, :], -1))[0], later
+    def back(later: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+        move, emission, ends = inputs
+        later = jnp.where(ends, 1.0, later)
+        return _rescaled(_sum(take(moves, move) * (take(emissions, emission) * later)[:, None], 2))[0], later
 
-    filtered, scale = jax.lax.scan(ahead, ones, (lanes.symbol.T, starts))[1]
-    later = jax.lax.scan(back, ones, (lanes.symbol.T, ends), reverse=True)[1]
+    filtered, scale = jax.lax.scan(ahead, ones, (move, emission, starts, origin))[1]
+    later = jax.lax.scan(back, ones, (move, emission, ends), reverse=True)[1]
     before = jnp.where(starts, origin, jnp.roll(filtered, 1, axis=0))
-    # The normaliser of the pairs, without forming them twice.
-    overlap = _sum(filtered * later, -1)
+    overlap = _sum(filtered * later, -2)
     size = jax.lax.stop_gradient(overlap)
     possible = scale * size > jnp.finfo(scale.dtype).tiny
     one = jnp.where(possible, overlap / jnp.where(possible, size, 1.0), 1.0)
-    later = later * (jnp.where(possible, 1 / (scale * size), 0.0) / one)[..., None]
-    pairs = before[..., None] * take(matrices, lanes.symbol.T) * later[..., None, :]
-    log_scale = jnp.where(scale > jnp.finfo(scale.dtype).tiny, jnp.log(scale), LOG_ZERO)
+    later = later * (jnp.where(possible, 1 / (scale * size), 0.0) / one)[:, :, None]
     # At a stretch's end the overlap is the sum of `filtered`, whose value is 1 and whose derivatives count.
-    drift = jnp.where(ends[..., 0], jnp.log(jnp.where(ends[..., 0], overlap, 1.0)), 0.0)
-    return Smoothed(pairs, filtered, log_scale, lanes.totals(log_scale + drift))
+    drift = jnp.log(jnp.where(ends[..., 0], overlap, 1.0))
+    return Smoothed(before, later, filtered, log(scale), lanes.totals(log(scale) + drift))
 
 
 @jax.custom_jvp
-def stretch_totals(log_matrices: Matrices, lanes: Lanes) -> Float[Array, "stretch class"]:
+def stretch_totals(moves: Moves, emissions: Emissions, lanes: Lanes) -> Float[Array, "stretch class"]:
     """The log-likelihood of each stretch in each class."""
-    return smooth(log_matrices, lanes).totals
+    return smooth(moves, emissions, lanes).totals
 
 
 @stretch_totals.defjvp
 def _stretch_totals_jvp(
-    primals: tuple[Matrices, Lanes], tangents: tuple[Matrices, Lanes]
+    primals: tuple[Moves, Emissions, Lanes], tangents: tuple[Moves, Emissions, Lanes]
 ) -> tuple[Array, Array]:
-    # Fisher's identity: the slope in a step's log-probability is the chance that the step was taken.
-    found, lanes = smooth(*primals), primals[1]
-    return found.totals, lanes.totals((found.pairs * take(tangents[0], lanes.symbol.T)).sum(axis=(-2, -1)))
+    # The likelihood is linear in each step's two tables, with the forward and backward weights as slopes.
+    (moves, emissions, lanes), found = primals, smooth(*primals)
+    move, emission = lanes.by_step()[:2]
+    arriving = _sum(found.before[:, :, :, None] * take(moves, move), 2) * found.later
+    pairs = found.before[:, :, :, None] * (take(emissions, emission) * found.later)[:, :, None]
+    slopes = (pairs * take(tangents[0], move)).sum(axis=(2, 3)) + (
+        arriving * take(tangents[1], emission)
+    ).sum(axis=2)
+    return found.totals, lanes.totals(slopes)
 
 
 def best_paths(
-    log_matrices: Matrices, lanes: Lanes
+    moves: Moves, emissions: Emissions, lanes: Lanes
 ) -> tuple[Int[Array, "step lane class"], Float[Array, "stretch class"]]:
     """The most likely states in each stretch and class, and their log-probability."""
-    starts, ends = lanes.edges()
-    origin = jnp.where(jnp.arange(log_matrices.shape[-1]) == 0, 0.0, LOG_ZERO)
+    move, emission, starts, ends, origin = lanes.by_step()
+    moves, emissions = log(moves), log(emissions)
+    origin = jnp.where(origin == jnp.arange(emissions.shape[1])[:, None], 0.0, LOG_ZERO)
 
-    def ahead(best: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        options = jnp.where(inputs[1], origin, best)[..., None] + take(log_matrices, inputs[0])
-        return options.max(axis=-2), (options.max(axis=-2), options.argmax(axis=-2))
+    def ahead(best: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        move, emission, starts, origin = inputs
+        options = jnp.where(starts, origin, best)[:, :, None] + take(moves, move)
+        best = options.max(axis=1) + take(emissions, emission)
+        return best, (best, options.argmax(axis=1))
 
-    blank = jnp.zeros((len(lanes.symbol), *log_matrices.shape[1:3]), log_matrices.dtype)
-    best, origins = jax.lax.scan(ahead, blank, (lanes.symbol.T, starts))[1]
+    blank = jnp.zeros((move.shape[1], *emissions.shape[1:]), emissions.dtype)
+    best, origins = jax.lax.scan(ahead, blank, (move, emission, starts, origin))[1]
 
-    def back(state: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    def back(state: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         origins, final, is_last = inputs
         state = jnp.where(is_last, final, state)
-        return jnp.take_along_axis(origins, state[..., None], axis=-1)[..., 0], state
+        return jnp.take_along_axis(origins, state[:, None], axis=1)[:, 0], state
 
-    finals = best.argmax(axis=-1)
+    finals = best.argmax(axis=2)
     paths = jax.lax.scan(back, finals[0], (origins, finals, ends[..., 0]), reverse=True)[1]
-    return paths, lanes.totals(jnp.where(ends[..., 0], best.max(axis=-1), 0.0))
+    return paths, lanes.totals(jnp.where(ends[..., 0], best.max(axis=2), 0.0))

@@ -1,109 +1,140 @@
-"""What the data say about hidden states: smoothing, filtering and the most likely path."""
+"""What the data say about hidden states: smoothing, forecasts a step ahead, and the most likely path."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from popest_jax.register.data.steps import UNKNOWN
-from popest_jax.register.models.register import RegisterModel
+from popest_jax.register.data.steps import StepInts, distinct
+from popest_jax.register.models.base import Model, Params
 from popest_jax.register.solvers import recursion
 from popest_jax.register.solvers.encoding import Encoded
-from popest_jax.register.solvers.lanes import known_cells
-from popest_jax.register.solvers.stretches import (
-    Data,
-    Model,
-    Params,
-    Tables,
-    by_class,
-    log_matrices,
-    only_chunk,
-)
+from popest_jax.register.solvers.packing import UNKNOWN
+from popest_jax.register.solvers.stretches import Data, Tables, by_class, only_chunk, tables_of
+from popest_jax.register.solvers.tables import take
+
+# Moves from one state to another, to be counted together.
+Moves = tuple[tuple[int, int], ...]
 
 
 class Posterior(NamedTuple):
-    """Given all of a person's data: their class, and for each class the states before and after each slot."""
+    """Given all of a person's data: their class; and in each class, the state after each slot and the chance
+    that the slot made one of some moves. `filtered` and `log_scale` are given only the past."""
 
     tables: Tables
     classes: Float[Array, "person class"]
-    pairs: Float[Array, "slot class state state"]
-    filtered: Float[Array, "slot class state"]
+    smoothed: Float[Array, "slot state class"]
+    moved: Float[Array, "slot counted class"]
+    filtered: Float[Array, "slot state class"]
     log_scale: Float[Array, "slot class"]
     value: Float[Array, ""]
 
 
+class Forecast(NamedTuple):
+    """For groups of like steps, of which `step` is one: the expected numbers in each state and class, given
+    only the earlier steps. `after` is also given the step's own events, but not what was seen."""
+
+    step: Int[np.ndarray, " group"]
+    before: Float[np.ndarray, "group state class"]
+    after: Float[np.ndarray, "group state class"]
+
+
 def _by_slot(values: Float[Array, "step lane *rest"]) -> Float[Array, "slot *rest"]:
-    return values.swapaxes(0, 1).reshape(-1, *values.shape[2:])
+    return values.swapaxes(0, 1).reshape(values.shape[0] * values.shape[1], *values.shape[2:])
 
 
-def smooth(model: Model, params: Params, chunk: Data) -> Posterior:
-    tables = model.tables(params, chunk.design)
-    found = recursion.smooth(log_matrices(tables, chunk.symbols), chunk.lanes)
+@jax.jit(static_argnames="counted")
+def posterior(model: Model, params: Params, data: Data, counted: tuple[Moves, ...] = ()) -> Posterior:
+    chunk = only_chunk(data)
+    tables = tables_of(model, params, chunk)
+    found = recursion.smooth(tables.moves, tables.emissions, chunk.lanes)
     joint = by_class(tables, found.totals, chunk)
     value = jnp.sum(chunk.weights * jax.nn.logsumexp(joint, axis=1))
-    return Posterior(tables, jax.nn.softmax(joint), *map(_by_slot, found[:3]), value)  # pyright: ignore
-
-
-@jax.jit
-def posterior(model: Model, params: Params, data: Data) -> tuple[Posterior, Any]:
-    """With it, for a register, the probabilities of all patterns: of the present, and of the absent."""
-    chunk, patterns = only_chunk(data), None
-    if isinstance(model, RegisterModel):
-        patterns = (
-            model.patterns(params, chunk.design).every_pattern(),
-            model.absent_logits(params, chunk.design),
+    move, emission = chunk.lanes.by_step()[:2]
+    onward, blank = take(tables.emissions, emission) * found.later, jnp.zeros_like(found.log_scale)
+    moved = [
+        sum(
+            (found.before[:, :, a] * take(tables.moves[:, a, b], move) * onward[:, :, b] for a, b in moves),
+            blank,
         )
-    return smooth(model, params, chunk), patterns
+        for moves in counted
+    ]
+    smoothed = found.filtered * found.later * jnp.exp(found.log_scale)[:, :, None]
+    by_step = (smoothed, jnp.stack(moved or [blank], axis=2), found.filtered, found.log_scale)
+    return Posterior(tables, jax.nn.softmax(joint), *(_by_slot(values) for values in by_step), value=value)
 
 
 @jax.jit
-def viterbi(
+def _viterbi(
     model: Model, params: Params, data: Data
 ) -> tuple[Int[Array, " person"], Int[Array, "slot class"]]:
-    """The class of each person's most likely class and path together, and each class's best path."""
     chunk = only_chunk(data)
-    tables = model.tables(params, chunk.design)
-    paths, totals = recursion.best_paths(log_matrices(tables, chunk.symbols), chunk.lanes)
+    tables = tables_of(model, params, chunk)
+    paths, totals = recursion.best_paths(tables.moves, tables.emissions, chunk.lanes)
     return by_class(tables, totals, chunk).argmax(axis=1), _by_slot(paths)
 
 
-def doubtful_pairs(encoded: Encoded, found: Posterior) -> Float[np.ndarray, "doubtful state state"]:
-    """The joint probabilities of the states before and after each step that has a slot.
-
-    A known state before the step stands as state 0.
-    """
-    rows = encoded.layout.slot >= 0
-    classes, pairs = found.classes[encoded.steps.person[rows]], found.pairs[encoded.layout.slot[rows]]
-    return np.einsum("nc,ncab->nab", classes, pairs).astype(float)
-
-
-def smoothed(
-    encoded: Encoded, pairs: Float[np.ndarray, "doubtful state state"]
-) -> Float[np.ndarray, "step state"]:
-    state, slot = encoded.steps.state, encoded.layout.slot
-    probabilities = np.eye(pairs.shape[-1])[state]
-    after = pairs.sum(axis=1)[state[slot >= 0] == UNKNOWN]
-    probabilities[state == UNKNOWN] = after / after.sum(axis=1, keepdims=True)
-    return probabilities
+def most_likely_path(encoded: Encoded, model: Model, params: np.ndarray, data: Data) -> StepInts:
+    """That of each person's most likely class and path together."""
+    best, paths = jax.device_get(_viterbi(model, params, data))
+    path = encoded.path.state.copy()
+    unsure = path == UNKNOWN
+    path[unsure] = paths[encoded.packed.slot[unsure], best[encoded.steps.person[unsure]]]
+    return path
 
 
-def filtered_before(encoded: Encoded, found: Posterior) -> Float[np.ndarray, "step class state"]:
-    """The joint distribution of class and state before each step, given only the earlier steps."""
-    steps, slot = encoded.steps, encoded.layout.slot
-    tables = Tables(*(np.asarray(table, float) for table in found.tables))  # pyright: ignore[reportArgumentType]
-    move, show = known_cells(steps, encoded.cells, encoded.moving)
-    gains = np.take(tables.shows, show, axis=0) + tables.moves[move][:, None]
-    gains[slot >= 0] += found.log_scale[slot[slot >= 0]]
-    # Only differences between classes matter, and small terms keep the running sum exact.
-    gains = np.clip(gains - gains[:, :1], -700, 700)
+def over_classes(
+    encoded: Encoded, found: Posterior, values: Float[Array, "slot item class"], rows: np.ndarray
+) -> Float[np.ndarray, "row item"]:
+    """Values of the slots, for some steps that have one, with each person's class averaged out."""
+    classes = np.asarray(found.classes, float)[encoded.steps.person[rows]]
+    return np.einsum("nc,nic->ni", classes, np.asarray(values, float)[encoded.packed.slot[rows]])
+
+
+def forecast(
+    encoded: Encoded, found: Posterior, counts: np.ndarray, apart: Sequence[StepInts] = ()
+) -> Forecast:
+    """The steps of a group share their time, events and covariates, and whatever is to be kept `apart`."""
+    steps, path, slot, tables = encoded.steps, encoded.path, encoded.packed.slot, found.tables
+    moves, classes = np.asarray(tables.moves, float), len(tables.log_shares)
+    shares = (
+        _classes_so_far(encoded, found) * counts[steps.person, None]
+        if classes > 1
+        else counts[steps.person, None]
+    )
+    unsure = path.before == UNKNOWN
+    keys = (steps.time, path.before + 1, path.move, encoded.observed.of_step, np.cumsum(unsure) * unsure)
+    group, step = distinct(len(steps), *keys, *apart)
+    before = np.eye(moves.shape[1])[path.before[step], :, None].repeat(classes, axis=2)
+    before[unsure[step]] = np.asarray(found.filtered)[slot[step[unsure[step]] - 1]]
+    before *= np.stack([np.bincount(group, column) for column in shares.T], axis=1)[:, None]
+    own = moves[path.move[step]]
+    after = (
+        np.einsum("gac,gabc->gbc", before, own) if own.shape[3] > 1 else own[..., 0].swapaxes(1, 2) @ before
+    )
+    size, total = (np.einsum("gsc->g", one) for one in (before, after))
+    return Forecast(step, before, after * (size / np.maximum(total, 1e-300))[:, None, None])
+
+
+def _classes_so_far(encoded: Encoded, found: Posterior) -> Float[np.ndarray, "step class"]:
+    steps, slot, tables = encoded.steps, encoded.packed.slot, found.tables
+    gains = np.zeros((len(steps), len(tables.log_shares)))
+    logs = (
+        np.log(np.maximum(np.asarray(tables.moves, float), 1e-300)),
+        tables.usual,
+        tables.others,
+        found.log_scale,
+    )
+    for table, cell in zip(logs, (*encoded.path.cells, slot), strict=True):
+        if table.shape[-1] > 1:
+            table = np.asarray(table, float).reshape(-1, table.shape[-1])
+            # Only differences between classes matter, and small terms keep the running sum exact.
+            table = np.maximum(table - table.max(axis=1, keepdims=True), -700)
+            gains += np.take(np.vstack([table, np.zeros_like(table[0])]), cell, axis=0)
     earlier = np.cumsum(gains, axis=0) - gains
-    logs = np.asarray(tables.classes) + earlier - np.take(earlier[steps.first], steps.person, axis=0)
-    classes = np.exp(logs - np.maximum.reduce([*logs.T])[:, None])
-    classes /= (classes @ np.ones(classes.shape[1]))[:, None]
-    before = steps.before
-    joint = classes[:, :, None] * np.take(np.eye(found.filtered.shape[-1]), before, axis=0)[:, None]
-    unsure = np.flatnonzero(before == UNKNOWN)
-    joint[unsure] = classes[unsure, :, None] * found.filtered[slot[unsure - 1]]
-    return joint
+    logs = np.asarray(tables.log_shares) + earlier - np.take(earlier[steps.first], steps.person, axis=0)
+    shares = np.exp(logs - np.maximum.reduce([*logs.T])[:, None])
+    return shares / (shares @ np.ones(shares.shape[1]))[:, None]

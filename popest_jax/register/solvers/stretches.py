@@ -1,133 +1,77 @@
-"""The hidden Markov likelihood that register, CJS and multistate models share.
+"""The fast path to the likelihood of any model.
 
 Most years leave no doubt about a person's state. Given the class, those years cut a history into independent
-pieces, so its log-likelihood is a sum of entries from three tables: `moves` between known states, what a
-known state `shows`, and the *stretches* of doubt in between. The forward recursion runs only over the
-distinct stretches, which lie end to end in lanes.
+pieces, so its log-likelihood is a sum of entries from three tables: moves between known states, what a known
+state emits, and the *stretches* of doubt in between. The model is evaluated once for each distinct record,
+and the forward recursion runs only over the distinct stretches, which lie end to end in lanes.
 """
 
-import abc
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from popest_jax.register.solvers.recursion import LOG_ZERO, Lanes, dot, stretch_totals, take
+from popest_jax.register.models.base import LOG_ZERO, Logits, Model, Params, Record, log
+from popest_jax.register.solvers.recursion import Emissions, Lanes, Moves, stretch_totals
+from popest_jax.register.solvers.tables import Design, Records, log_emissions, move_matrix, predictors, take
 
-# The first two cells of `moves` and `shows`. Padding is all zeros, and so points at a harmless cell.
-CERTAIN, IMPOSSIBLE = 0, 1
 _FEW_CHUNKS = 4
-
-Params = Float[Array, " parameter"]
 
 
 class Terms(NamedTuple):
     """Each adds `times` the log-probability in a `cell` to a `person`."""
 
-    person: Int[Array, " term"]
-    cell: Int[Array, " term"]
-    times: Float[Array, " term"]
-
-
-class Symbols(NamedTuple):
-    """The distinct steps of the stretches. In a stretch's first step, row 0 stands for the known state."""
-
-    move: Int[Array, "symbol state state"]
-    show: Int[Array, "symbol state"]
-
-
-class SplitMatrix(NamedTuple):
-    """A long design matrix made small: the distinct rows of its 0/1 columns, and the other `columns`."""
-
-    indicators: Float[Array, "distinct column"]
-    row: Int[Array, "profile 1"]
-    numbers: Float[Array, "profile number"]
-    columns: Int[Array, " number"]
-
-
-DesignMatrix = Float[Array, "*profile column"] | SplitMatrix
-
-
-def linear(matrix: DesignMatrix, coefficients: Float[Array, "column ..."]) -> Array:
-    """A formula's linear predictor: the axes of the profiles, then those of its outputs."""
-    if not isinstance(matrix, SplitMatrix):
-        return dot(matrix, coefficients)
-    of_numbers = coefficients[matrix.columns[: matrix.numbers.shape[1]]]
-    return take(dot(matrix.indicators, coefficients), matrix.row[:, 0]) + dot(matrix.numbers, of_numbers)
-
-
-class Data(NamedTuple):
-    """People as the likelihood reads them, in chunks along the first axis of every array.
-
-    `weights` holds each person's count, and zero for padding. `design` is the model's own.
-    """
-
-    weights: Float[Array, "*chunk person"]
-    moves: Terms
-    shows: Terms
-    stretches: Terms
-    lanes: Lanes
-    symbols: Symbols
-    design: Any
+    person: Int[ArrayLike, " term"]
+    cell: Int[ArrayLike, " term"]
+    times: Int[ArrayLike, " term"]
 
 
 class Tables(NamedTuple):
-    """Log-probabilities at given parameters."""
+    """The model at given parameters. Most steps are `usual`: known to be in state 0, and need no other."""
 
-    moves: Float[Array, " move"]
-    shows: Float[Array, "show class"]
-    classes: Float[Array, " class"]
+    moves: Moves
+    usual: Float[Array, "record class"]
+    others: Float[Array, "record state class"]
+    log_shares: Float[Array, " class"]
+
+    @property
+    def emissions(self) -> Emissions:
+        """First a row for each state that can end a stretch, whose own emission is a term apart."""
+        count = self.others.shape[1]
+        endings = jnp.broadcast_to(jnp.eye(count)[..., None], (count, *self.others.shape[1:]))
+        return jnp.concatenate([endings, jnp.exp(self.others)])
 
 
-class Model(eqx.Module):
-    """`positions` says where in the flat parameter vector each coefficient lies; -1 stands for zero."""
+class Data(NamedTuple):
+    """People as the fast likelihood reads them, in chunks along the first axis of every array.
 
-    positions: dict[str, Int[Array, "..."]]
+    Attributes:
+        weights: each person's count, and zero for padding.
+        terms: those from the known moves, the usual emissions, the other known emissions and the stretches.
+        records: the distinct records of the moves, the usual emissions and the others.
+    """
 
-    @abc.abstractmethod
-    def moves(self, params: Params, design: Any) -> Float[Array, " move"]:
-        """Log-probabilities of transitions, without the two fixed cells."""
+    weights: Float[ArrayLike, "*chunk person"]
+    terms: tuple[Terms, ...]
+    lanes: Lanes
+    records: tuple[Records, ...]
+    design: Design
 
-    @abc.abstractmethod
-    def shows(self, params: Params, design: Any) -> Float[Array, "show class"]:
-        """Log-probabilities of observations, without the two fixed cells."""
-
-    def coefficients(self, params: Params, name: str) -> Array:
-        return jnp.append(params, 0.0)[self.positions[name]]
-
-    def predictor(self, params: Params, name: str, matrix: DesignMatrix) -> Array:
-        return linear(matrix, self.coefficients(params, name))
-
-    def tables(self, params: Params, design: Any) -> Tables:
-        moves, shows = self.moves(params, design), self.shows(params, design)
-        fixed = jnp.array([0.0, LOG_ZERO], moves.dtype)
-        shows = jnp.concatenate([jnp.broadcast_to(fixed[:, None], (2, shows.shape[1])), shows])
-        classes = jax.nn.log_softmax(self.coefficients(params, "classes"))
-        return Tables(jnp.concatenate([fixed, moves]), shows, classes)
-
-    def log_likelihood(
-        self,
-        params: Float[ArrayLike, " parameter"],
-        data: Data,
-        weights: Float[ArrayLike, "chunk person"] | None = None,
-    ) -> Float[Array, ""]:
-        """The log-likelihood, as a pure function. `weights` replaces `data.weights`, as a bootstrap needs."""
-        point = jnp.asarray(params, float)
-        data = jax.tree.map(jnp.asarray, data if weights is None else data._replace(weights=weights))
+    def log_likelihood(self, model: Model, params: Params, weights: ArrayLike | None) -> Float[Array, ""]:
+        """What `model.log_likelihood` returns."""
+        data = jax.tree.map(jnp.asarray, self if weights is None else self._replace(weights=weights))
 
         def of_chunk(chunk: Data) -> Array:
-            tables = self.tables(point, chunk.design)
-            stretches = stretch_totals(log_matrices(tables, chunk.symbols), chunk.lanes)
+            tables = tables_of(model, params, chunk)
+            stretches = stretch_totals(tables.moves, tables.emissions, chunk.lanes)
             return jnp.sum(chunk.weights * jax.nn.logsumexp(by_class(tables, stretches, chunk), axis=1))
 
         if len(data.weights) == 1:
             return of_chunk(only_chunk(data))
         # Recomputing each chunk on the way back keeps the memory of a gradient to that of one chunk.
-        return jax.lax.map(
-            jax.checkpoint(of_chunk) if len(data.weights) > _FEW_CHUNKS else of_chunk, data
-        ).sum()  # pyright: ignore[reportPrivateImportUsage]
+        return jax.lax.map(jax.remat(of_chunk) if len(data.weights) > _FEW_CHUNKS else of_chunk, data).sum()  # pyright: ignore[reportPrivateImportUsage]
 
 
 def weighted_log_likelihood(params: Params, bundle: tuple[Model, Data], weights: Array) -> Array:
@@ -139,22 +83,28 @@ def only_chunk(data: Data) -> Data:
     return jax.tree.map(lambda leaf: leaf[0], data)
 
 
-def log_matrices(tables: Tables, symbols: Symbols) -> Float[Array, "symbol class state state"]:
-    """The log-probability of each move together with what its new state shows."""
-    return (
-        take(tables.moves, symbols.move)[:, None]
-        + take(tables.shows, symbols.show).swapaxes(1, 2)[:, :, None]
+def tables_of(model: Model, params: Params, chunk: Data) -> Tables:
+    moving, observed = (predictors(model, params, chunk.design, of) for of in ("transition", "emission"))
+
+    def in_state_0(logit: Logits, seen: Record) -> Array:
+        return jnp.broadcast_to(model.emission(logit, seen).get(0, LOG_ZERO), len(model.classes))
+
+    return Tables(
+        moving.at(partial(move_matrix, model), chunk.records[0]),
+        observed.at(in_state_0, chunk.records[1]),
+        observed.at(partial(log_emissions, model), chunk.records[2]),
+        model.log_shares(moving.constant),
     )
 
 
 def by_class(
-    tables: Tables, stretches: Float[Array, "stretch class"], data: Data
+    tables: Tables, stretches: Float[Array, "stretch class"], chunk: Data
 ) -> Float[Array, "person class"]:
     """The joint log-probability of each person's history and class."""
-
-    def total(table: Array, terms: Terms) -> Array:
-        values = take(table, terms.cell) * terms.times[:, None]
-        return jax.ops.segment_sum(values, terms.person, len(data.weights), mode="promise_in_bounds")
-
-    known = total(tables.moves[:, None], data.moves) + total(tables.shows, data.shows)
-    return tables.classes + known + total(stretches, data.stretches)
+    total = tables.log_shares
+    for table, terms in zip(
+        (log(tables.moves), tables.usual, tables.others, stretches), chunk.terms, strict=True
+    ):
+        values = take(table.reshape(-1, table.shape[-1]), terms.cell) * jnp.asarray(terms.times)[:, None]
+        total += jax.ops.segment_sum(values, terms.person, jnp.size(chunk.weights), mode="promise_in_bounds")
+    return total

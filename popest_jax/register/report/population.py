@@ -1,0 +1,73 @@
+"""What a result for a register says and shows, given its tables."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from popest_jax.errors import first_few
+from popest_jax.register.data.read_panel import SURELY_SEEN
+from popest_jax.register.models.parameters import Structure
+from popest_jax.register.report.plots import plots_of
+from popest_jax.register.report.tables import model_facts, population_entries
+from popest_jax.results import Estimate, Result, describe
+
+_SHOWN = ("population", "population_breakdown", "profiles", "models", "overcoverage_by_model")
+TABLES = (*_SHOWN, "flows", "flows_breakdown", "probabilities", "goodness_of_fit", "data_quality")
+_POOR_RESIDUAL = 5
+
+
+def as_result(structure: Structure, tables: dict[str, pd.DataFrame], **fields: Any) -> Result:
+    """`fields` are further ones of `Result`."""
+    details = {"population": population_entries(tables["population"]), **fields.pop("details", {})}
+    return Result(
+        family="register",
+        headline=headline(tables, fields["level"]),
+        model=model_facts(structure),
+        assumptions=structure.statement.assumptions(),
+        tables=tables,
+        shown=[name for name in _SHOWN if name in tables],
+        plots=plots_of(tables),
+        details=details,
+        **fields,
+    )
+
+
+def estimate_in(row: Mapping[Any, Any], names: tuple[str, ...]) -> Estimate:
+    return Estimate(*(None if pd.isna(row[name]) else float(row[name]) for name in names))
+
+
+def headline(tables: Mapping[str, pd.DataFrame], level: float) -> str:
+    known = tables["population"].dropna(subset=["overcoverage"]).to_dict("records")
+    if not known:
+        return "No year has a count that can be published."
+    row = known[-1]
+    present = estimate_in(row, ("present", "present_lower", "present_upper"))
+    limits = f" ({100 * row['overcoverage_lower']:.2f}% to {100 * row['overcoverage_upper']:.2f}%)"
+    rule = row["signs_of_life_overcoverage"]
+    beside = "" if pd.isna(rule) else f" The sign-of-life rule gives {100 * rule:.2f}%."
+    return (
+        f"In year {row['time']}, {describe(present, level)} of the {row['registered']:,.0f} registered "
+        f"people were present: an overcoverage of {100 * row['overcoverage']:.2f}%"
+        f"{'' if present.lower is None else limits}.{beside}"
+    )
+
+
+def fit_notes(goodness: pd.DataFrame) -> list[str]:
+    notes = []
+    silent = goodness[
+        (goodness["kind"] == "register") & (goodness["observed"] == 0) & (goodness["expected"] > SURELY_SEEN)
+    ]
+    for name, rows in silent.groupby("name", sort=False):
+        notes.append(
+            f"Nobody is on {name!r} in {first_few(rows['time'], limit=12)}. If it did not run then, say so "
+            "under [register_years]: scoring those years biases every estimate."
+        )
+    if poor := int((goodness["residual"].abs() > _POOR_RESIDUAL).sum()):
+        worst = goodness.iloc[int(goodness["residual"].abs().argmax())]
+        notes.append(
+            f"{poor:,} of {len(goodness):,} yearly counts lie more than {_POOR_RESIDUAL} standard "
+            f"deviations from what the model expects, furthest {worst['name']} in {worst['time']}. See the "
+            "table goodness_of_fit."
+        )
+    return notes
