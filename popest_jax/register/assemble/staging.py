@@ -134,6 +134,8 @@ def _activity(source: Source, piece: Piece, tally: Tally) -> pd.DataFrame:
         and (odd := (amount != 0) & (amount != 1) & ~np.isnan(amount)).any()
     ):
         raise piece.table.fault(name, odd, "is neither yes nor no", "Write 1 or 0, or leave it empty.")
+    if "amount" in source.columns:
+        tally.odd[f"rows of [{source.section}] with no amount"] += int(np.isnan(amount).sum())
     first = np.where(length > 0, first, 0)
     return pd.DataFrame(
         {

@@ -166,6 +166,6 @@ class Tally:
                 people["no entry"],
                 "entry_year is the year before the first",
             ),
-            **{what.capitalize(): (count, "not used") for what, count in self.odd.items()},
+            **{what[0].upper() + what[1:]: (count, "not used") for what, count in self.odd.items()},
         }
         return notes + [f"{what}: {count:,} ({then})." for what, (count, then) in counted.items() if count]

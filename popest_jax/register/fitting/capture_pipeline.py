@@ -14,7 +14,7 @@ from popest_jax.options import refuse
 from popest_jax.register.data.findings import Reading
 from popest_jax.register.data.histories import NOT_SURVEYED, read_histories
 from popest_jax.register.data.spec import Spec
-from popest_jax.register.fitting import probabilities
+from popest_jax.register.fitting import confidential, probabilities
 from popest_jax.register.fitting.comparison import compare_models, reduced_specs
 from popest_jax.register.fitting.decoding import Smoothed, smooth_everyone
 from popest_jax.register.fitting.fitted import FittedModel
@@ -92,9 +92,9 @@ def _result(
     value, rows = smooth_everyone(prepared, model.params, job, _recaptures, reading.ids if decode else None)
     goodness = goodness_table([row for part in rows for row in part], prepared.people.times)
     found = probabilities.tables(model, prepared.examples, job.outputs.profiles, level)
-    found["goodness_of_fit"] = tables.goodness_of_fit(goodness, disclosure)
+    found["goodness_of_fit"] = goodness
     found["data_quality"], findings = tables.data_quality(reading.findings, disclosure)
-    notes = [*notes, *findings, *disclosure.note(), *reading.notes]
+    notes = [*notes, *findings, *reading.notes]
     shared = {
         "level": level,
         "notes": notes,
@@ -102,7 +102,8 @@ def _result(
         "fitted": model,
         "log_likelihood": value,
     }
-    return captures.as_result(model.structure, found, **shared | fields)
+    found, fields = confidential.publishable(job, prepared, found, shared | fields)
+    return captures.as_result(model.structure, found, **fields)
 
 
 @jax.jit

@@ -54,7 +54,7 @@ def compare_models(
         rows.append((name, optimum.value, size, optimum.converged))
         if yearly is not None and population is not None and optimum.converged:
             tally = counts.totals(prepared, optimum.params, job).tally.xs(0, level="breakdown")
-            present = job.outputs.disclosure.publish(tally["present"]).to_numpy()
+            present = tally["present"].to_numpy()
             yearly[name.replace(" ", "_")] = (1 - present / population["registered"]).clip(lower=0)
     models = pd.DataFrame(rows, columns=["model", "log_likelihood", "n_parameters", "converged"])
     models["aic"] = 2 * models["n_parameters"] - 2 * models["log_likelihood"]

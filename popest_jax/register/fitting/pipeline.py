@@ -1,6 +1,5 @@
 """From a table of person-years to a result."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ from popest_jax.errors import EstimationError, InputError
 from popest_jax.register.data.findings import Reading
 from popest_jax.register.data.read_panel import read_panel
 from popest_jax.register.data.spec import Spec
-from popest_jax.register.fitting import counts, probabilities
+from popest_jax.register.fitting import confidential, counts, probabilities
 from popest_jax.register.fitting.comparison import compare_models, reduced_specs
 from popest_jax.register.fitting.fitted import FittedModel
 from popest_jax.register.fitting.job import Job
@@ -39,7 +38,7 @@ def fit(job: Job, candidates: Sequence[tuple[Model, Spec]]) -> Result:
     found |= compare_models(job, fitted, simpler, checkpoints, found["population"])
     notes = [*fitted.inference.notes, *notes, *reading.notes]
     return fitted.checked(
-        _result(job, reading, fitted.inference.model, found, notes=notes, **fitted.fields())
+        _result(job, prepared, reading, fitted.inference.model, found, notes=notes, **fitted.fields())
     )
 
 
@@ -55,8 +54,8 @@ def apply(job: Job, fitted: FittedModel) -> Result:
     found, notes, value = _tabulate(job, prepared, reading, fitted, True)
     notes = ["The model was applied as it was fitted, not fitted to these data.", *notes, *reading.notes]
     origin = fitted.provenance | job.origin | {"fitted_to": fitted.provenance.get("input")}
-    result = _result(job, reading, fitted, found, estimates={}, log_likelihood=value, notes=notes)
-    return dataclasses.replace(result, provenance=origin)
+    fields = {"estimates": {}, "log_likelihood": value, "notes": notes, "provenance": origin}
+    return _result(job, prepared, reading, fitted, found, **fields)
 
 
 def _prepared(job: Job, prepared: Prepared) -> Prepared:
@@ -74,14 +73,17 @@ def _tabulate(
     outputs, times = job.outputs, prepared.people.times
     totals = counts.totals(prepared, model.params, job, reading.ids if decode else None)
     frame = counts.with_intervals(prepared, totals, model, job)
-    found = tables.count_tables(frame, times, outputs.breakdowns, outputs.disclosure)
+    found = tables.count_tables(frame, times, outputs.breakdowns)
     found |= probabilities.tables(model, prepared.examples, outputs.profiles, job.options.level)
-    found["goodness_of_fit"] = tables.goodness_of_fit(totals.goodness, outputs.disclosure)
+    found["goodness_of_fit"] = totals.goodness
     found["data_quality"], notes = tables.data_quality(reading.findings, outputs.disclosure)
     notes = [*population.fit_notes(found["goodness_of_fit"]), *notes, *counts.undetermined(frame, times)]
-    return found, [*notes, *outputs.disclosure.note()], totals.log_likelihood
+    return found, notes, totals.log_likelihood
 
 
-def _result(job: Job, reading: Reading, model: FittedModel, found: dict[str, Any], **fields: Any) -> Result:
+def _result(
+    job: Job, prepared: Prepared, reading: Reading, model: FittedModel, found: dict[str, Any], **fields: Any
+) -> Result:
     shared = {"level": job.options.level, "provenance": model.provenance, "fitted": model}
-    return population.as_result(model.structure, found, **shared, **fields)
+    found, fields = confidential.publishable(job, prepared, found, shared | fields)
+    return population.as_result(model.structure, found, **fields)

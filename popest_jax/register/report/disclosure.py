@@ -1,4 +1,4 @@
-"""Suppress and round small counts before they are published."""
+"""The limits that --min-cell and --round-to set. `withholding` applies them to a result's tables."""
 
 import dataclasses
 
@@ -27,17 +27,11 @@ class Disclosure:
     def is_small(self, counts: pd.Series) -> pd.Series:
         return (counts > 1e-9) & (counts < (self.min_cell or 0))
 
-    def withheld(self, counts: pd.Series, small: pd.Series, margins: list[pd.Series]) -> pd.Series:
-        """The small cells and, where a margin's total would give a lone one away, the next smallest too."""
-        if not small.any():
-            return small
-        lone = small.groupby(margins).transform("sum") == 1
-        rank = counts.where(~small & (counts > 0)).groupby(margins).rank(method="first")
-        return small | (lone & (rank == 1))
-
-    def publish(self, counts: pd.Series, withheld: pd.Series | None = None) -> pd.Series:
+    def publish(
+        self, counts: pd.Series, withheld: pd.Series | None = None, rounded: bool = True
+    ) -> pd.Series:
         withheld = self.is_small(counts) if withheld is None else withheld
-        if self.round_to is not None:
+        if rounded and self.round_to is not None:
             counts = (np.floor(counts / self.round_to + 0.5) * self.round_to).astype(counts.dtype)
         return counts.mask(withheld) if withheld.any() else counts
 

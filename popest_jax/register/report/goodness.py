@@ -13,4 +13,5 @@ def goodness_table(rows: list[Row], times: range) -> pd.DataFrame:
     frame = frame.groupby(["time", "kind", "name"], sort=False, as_index=False).sum()
     frame = frame[(frame["expected"] > 1e-9) | (frame["observed"] > 0)].sort_values("time", kind="stable")
     residual = (frame["observed"] - frame["expected"]) / np.sqrt(frame["expected"].clip(lower=1e-9))
+    frame = frame.astype({"observed": int})
     return frame.assign(time=frame["time"] + times[0], residual=residual).reset_index(drop=True)

@@ -1,8 +1,7 @@
-"""The aggregate tables of a result, after disclosure control."""
+"""The aggregate tables of a result."""
 
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 
 from popest_jax.formulas.parsing import Factor
@@ -23,13 +22,9 @@ _POPULATION = [
 _FLOWS = ["time", *RECORDED, *(f"{name}{end}" for name in HIDDEN[1:] for end in _ENDS)]
 
 
-def count_tables(
-    counts: pd.DataFrame, times: range, breakdowns: Sequence[Factor], disclosure: Disclosure
-) -> dict[str, pd.DataFrame]:
+def count_tables(counts: pd.DataFrame, times: range, breakdowns: Sequence[Factor]) -> dict[str, pd.DataFrame]:
     frame = counts.reset_index()
     frame["time"] += times[0]
-    if disclosure.is_on:
-        frame = _protected(frame, disclosure)
     registered = frame["registered"].where(frame["registered"] > 0)
     for share, count in zip(_ENDS, ("", "_upper", "_lower"), strict=True):
         frame[f"overcoverage{share}"] = (1 - frame[f"present{count}"] / registered).clip(lower=0)
@@ -44,34 +39,6 @@ def count_tables(
     return {name: table.reset_index(drop=True) for name, table in tables.items()}
 
 
-def _protected(frame: pd.DataFrame, disclosure: Disclosure) -> pd.DataFrame:
-    margins, registered, published = [frame["breakdown"], frame["time"]], frame["registered"], frame.copy()
-    whole_row = disclosure.withheld(registered, disclosure.is_small(registered), margins)
-    for name in ("registered", "signs_of_life", *RECORDED, *HIDDEN):
-        small = whole_row | disclosure.is_small(frame[name])
-        if name == "signs_of_life":
-            small |= disclosure.is_small(registered - frame[name])
-        withheld = disclosure.withheld(frame[name], small, margins)
-        for column in (f"{name}{end}" for end in (_ENDS if name in HIDDEN else _ENDS[:1])):
-            published[column] = disclosure.publish(frame[column], withheld)
-    return published
-
-
-def goodness_of_fit(table: pd.DataFrame, disclosure: Disclosure) -> pd.DataFrame:
-    table = table.astype({"observed": int})
-    if not disclosure.is_on:
-        return table
-    observed = table["observed"]
-    withheld = disclosure.withheld(observed, disclosure.is_small(observed), [table["time"], table["kind"]])
-    table = table.assign(
-        **{name: disclosure.publish(table[name], withheld) for name in ("observed", "expected")}
-    )
-    return table.assign(
-        residual=(table["observed"] - table["expected"])
-        / np.sqrt(table["expected"].where(table["expected"] > 0))
-    )
-
-
 def data_quality(findings: Sequence[Finding], disclosure: Disclosure) -> tuple[pd.DataFrame, list[str]]:
     """The table, and a note for each finding that changed what is scored."""
     table = pd.DataFrame(findings, columns=["finding", "count", "treatment"])
@@ -80,7 +47,7 @@ def data_quality(findings: Sequence[Finding], disclosure: Disclosure) -> tuple[p
         for what, number, treatment in findings
         if number and treatment
     ]
-    return table.assign(count=disclosure.publish(table["count"])), notes
+    return table, notes
 
 
 def population_entries(population: pd.DataFrame) -> list[dict[str, object]]:
