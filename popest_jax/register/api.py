@@ -94,7 +94,7 @@ def fit(
     if len({one.is_register for _, one in candidates}) != 1:
         raise InputError("Give one spec, or several that are all for capture histories.")
     steps = _pipeline(candidates[0][1])
-    return _run(partial(steps.fit, candidates=candidates), given, steps.TABLES, specs)
+    return _run(lambda job: steps.fit(job, candidates), given, steps.TABLES, specs)
 
 
 def apply(
@@ -148,7 +148,9 @@ def build(
     """
     model, spec = model_and_spec(spec, model)
     people = (
-        _pipeline(spec).READER(read_table(data, **reading), spec, covariates_of(model, spec), False).people
+        _pipeline(spec)
+        .reader(model)(read_table(data, **reading), spec, covariates_of(model, spec), False)
+        .people
     )
     return problem_of(people, model, check_flag("plain", plain))
 

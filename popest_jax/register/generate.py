@@ -14,7 +14,7 @@ from popest_jax.errors import unknown
 from popest_jax.files import write_text
 from popest_jax.formulas.design import Basis
 from popest_jax.register.data import events as kinds
-from popest_jax.register.data.histories import MISSED
+from popest_jax.register.data.histories import MISSED, UNIDENTIFIED, Notation
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.data.steps import Columns
 from popest_jax.register.models.base import Model
@@ -129,22 +129,30 @@ def person_years(
 def capture_histories(
     model: Model, spec: Spec, coefficients: Mapping[str, float], animals: int, occasions: int, seed: int
 ) -> ModelSimulation:
-    marks = ("1",) if spec.model == "cjs" else model.traits["marks"]
-    model = model.given(marks=("alive",) if len(marks) == 1 else marks)
-    rng, states, released = np.random.default_rng(seed), len(model.states), np.arange(-1, len(marks))
-    seen = {"mark": np.array([MISSED, *range(len(marks))])}
+    """Animals are first caught evenly over the occasions, and over the states, which are then identified."""
+    notation = getattr(model, "notation", Notation())
+    marks = model.traits["marks"] if notation.several_states else ("1",)
+    model = model.given(marks=("alive",) if marks == ("1",) else marks)
+    rng, states, live = np.random.default_rng(seed), len(model.states), len(marks)
+    # The events are a plain step, a recovery, and a first capture in each state.
+    released = np.array([MISSED, MISSED, *range(live)])
+    events = {"released": released, "recovered": np.arange(2 + live) == 1, "interval": np.ones(2 + live)}
+    sights = np.array([MISSED, *range(live), *[UNIDENTIFIED] * notation.unidentified])
     truth, shares, moves, emissions = chances(
-        model, spec, coefficients, {"released": released, "first": released >= 0}, seen
+        model, spec, coefficients, events | {"first": released >= 0}, {"mark": sights}
     )
-    entry, klass = rng.integers(occasions - 1, size=animals), rng.choice(len(shares), animals, p=shares)
-    state, found = np.zeros(animals, int), np.zeros((animals, occasions), int)
-    for time in range(occasions):
-        who = np.flatnonzero(entry <= time)
-        event = (entry[who] == time) * rng.integers(1, len(released), size=len(who))
-        state[who] = draw(
-            rng, moves.reshape(-1, states), (klass[who] * states + state[who]) * len(released) + event
-        )
-        sighted = draw(rng, emissions.reshape(-1, len(released)), klass[who] * states + state[who])
-        found[who, time] = np.where(event, event, sighted)
-    histories = ["".join(row) for row in np.array(["0", *marks])[found]]
-    return ModelSimulation("register", pd.DataFrame({"ch": histories}), truth, spec)
+    later = moves[:, :, : 1 + notation.live_dead].reshape(len(shares) * states, -1)
+    steps = occasions + notation.live_dead
+    entry, klass = rng.integers(steps - 1, size=animals), rng.choice(len(shares), animals, p=shares)
+    state, (found, dead) = np.zeros(animals, int), np.zeros((2, animals, steps), int)
+    for time in range(steps):
+        old, new = np.flatnonzero(entry < time), np.flatnonzero(entry == time)
+        dead[old, time], state[old] = np.divmod(draw(rng, later, klass[old] * states + state[old]), states)
+        found[old, time] = draw(rng, emissions.reshape(-1, len(sights)), klass[old] * states + state[old])
+        found[new, time] = mark = rng.integers(1, live + 1, size=len(new))
+        state[new] = draw(rng, moves[:, 0].reshape(-1, states), klass[new] * len(released) + 1 + mark)
+    written = np.array(["0", *marks, "U"])[found[:, :occasions]]
+    if notation.live_dead:
+        written = np.char.add(written, dead[:, 1:].astype(str))
+    truth = {name: value for name, value in truth.items() if not name.startswith("first_state/")}
+    return ModelSimulation("register", pd.DataFrame({"ch": ["".join(row) for row in written]}), truth, spec)

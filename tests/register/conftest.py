@@ -10,7 +10,7 @@ from popest_jax.tables import read_table
 
 def structure_of(data, spec):
     model, spec = model_and_spec(spec)
-    reading = _pipeline(spec).READER(read_table(data), spec, covariates_of(model, spec), False)
+    reading = _pipeline(spec).reader(model)(read_table(data), spec, covariates_of(model, spec), False)
     return prepare(reading.people, model, []).structure
 
 

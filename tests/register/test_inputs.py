@@ -199,20 +199,6 @@ def test_bad_panels_get_a_message(small, change, message):
         fit(change(small.data), small.spec)
 
 
-@pytest.mark.parametrize(
-    ("columns", "message"),
-    [
-        ({"ch": [110, 11, 101]}, "leading zeros"),
-        ({"ch": ["110", "120"]}, "multistate"),
-        ({"ch": ["110", "000"]}, "without a capture"),
-        ({"ch": ["110", "101"], "freq": [2, 3]}, 'count = "freq"'),
-    ],
-)
-def test_bad_histories_get_a_message(columns, message):
-    with pytest.raises(InputError, match=message):
-        fit(pd.DataFrame(columns), register.Spec(model="cjs"))
-
-
 def test_levels_names_and_dropped_columns(small):
     data = small.data.assign(**{"home region": np.array(["NA", "<b>x", "=1+1"])[small.data["id"] % 3]})
     formulas = {

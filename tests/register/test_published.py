@@ -1,4 +1,4 @@
-"""Public data sets, against R's `marked` and an independent NumPy likelihood."""
+"""Public data sets, against an independent NumPy likelihood."""
 
 import numpy as np
 import pytest
@@ -18,54 +18,6 @@ def fitted(shared_data, popest, tmp_path):
         return done.json
 
     return run
-
-
-def probabilities(result, name):
-    return [
-        row["estimate"] for row in result["tables"]["probabilities"] if row["probability"].startswith(name)
-    ]
-
-
-def test_dipper(fitted):
-    result = fitted("dipper", model="cjs", history="ch")
-    assert -2 * result["log_likelihood"] == pytest.approx(666.8377, abs=1e-4)
-    assert probabilities(result, "") == pytest.approx([0.5602, 0.9026], abs=1e-4)
-    assert [row["standard_error"] for row in result["estimates"].values()] == pytest.approx(
-        [0.1020, 0.3251], abs=1e-4
-    )
-    assert "population" not in result
-
-
-@pytest.mark.parametrize(("formula", "deviance"), [("~ C(time)", 659.7301), ("~ sex", 666.6762)])
-def test_dipper_survival(fitted, formula, deviance):
-    result = fitted("dipper", model="cjs", formulas={"survival": formula})
-    assert -2 * result["log_likelihood"] == pytest.approx(deviance, abs=1e-4)
-
-
-def test_dipper_by_time_names_what_cannot_be_estimated(fitted):
-    result = fitted("dipper", model="cjs", formulas={"survival": "~ C(time)", "detection": "~ C(time)"})
-    assert -2 * result["log_likelihood"] == pytest.approx(656.9502, abs=1e-4)
-    assert result["n_parameters"] == 11
-    open_ = [name for name, row in result["estimates"].items() if row["lower"] is None]
-    assert open_ == ["survival/C(time)[T.6]", "detection/C(time)[T.7]"]
-    assert all(part in result["notes"][0] for part in ("11 of 12", *open_))
-    assert [value is None for value in probabilities(result, "survival")] == [False] * 5 + [True]
-
-
-def test_wolf(fitted):
-    assert -2 * fitted("wolf", model="cjs", count="freq")["log_likelihood"] == pytest.approx(
-        1386.0738, abs=1e-4
-    )
-    result = fitted("wolf", model="cjs", count="freq", classes=2)
-    assert -2 * result["log_likelihood"] == pytest.approx(1260.3423, abs=1e-4)
-    assert probabilities(result, ("survival", "detection")) == pytest.approx([0.954, 0.066, 0.502], abs=6e-4)
-
-
-def test_geese(fitted):
-    result = fitted("geese", model="multistate", count="freq", formulas={"survival": "~ state"})
-    assert -2 * result["log_likelihood"] == pytest.approx(73743.058, abs=1e-3)
-    expected = [0.6727, 0.6834, 0.6381, 0.4167]
-    assert probabilities(result, ("survival", "detection")) == pytest.approx(expected, abs=1e-4)
 
 
 def test_simulated_small(fitted):

@@ -1,5 +1,6 @@
 """What reading the data found: the rows of the data-quality table."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import pandas as pd
@@ -23,3 +24,5 @@ class Reading(NamedTuple):
     findings: list[Finding]
     notes: list[str]
     left_out: pd.DataFrame
+    read: str = ""
+    columns: Mapping[str, str] = {}

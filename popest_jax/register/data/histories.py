@@ -1,42 +1,72 @@
-"""Capture histories, for the CJS and multistate models."""
+"""Checked capture histories, and the steps that a model reads."""
 
 import dataclasses
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from popest_jax.errors import InputError, first_few
-from popest_jax.formulas.parsing import Factor
-from popest_jax.register.data.covariates import MISSING, Covariate, read_covariates, variable_at
-from popest_jax.register.data.findings import Finding, Reading
-from popest_jax.register.data.rows import MAX_OCCASIONS
-from popest_jax.register.data.rules import offenders
+from popest_jax.formulas.parsing import Values
+from popest_jax.register.data.covariates import Covariate
 from popest_jax.register.data.spec import Spec
-from popest_jax.register.data.steps import Columns, Steps, spans
-from popest_jax.tables import Table, name_key
+from popest_jax.register.data.steps import Columns, StepInts, Steps, spans
+from popest_jax.tables import name_key
 
-MAX_STATES = 12
-MISSED, NOT_SURVEYED = -1, -2
+# What a history holds where it has no state: UNIDENTIFIED is seen alive, and RECOVERED found dead since the
+# occasion before.
+MISSED, NOT_SURVEYED, UNIDENTIFIED, RECOVERED = -1, -2, -3, -4
+# The variables that need no column.
+DERIVED = ("time", "years_since_entry", "elapsed", "newly_marked", "trap_aware")
+# The logit of a probability that is fixed at 1.
+CERTAIN = 1e30
+
+
+class Notation(NamedTuple):
+    """How a model's histories are written.
+
+    Attributes:
+        several_states: a digit or letter names the state. Otherwise a capture is 1.
+        unidentified: U stands for a capture whose state is unknown.
+        live_dead: each occasion has two marks, the second 1 if the animal was found dead before the next.
+    """
+
+    several_states: bool = True
+    unidentified: bool = False
+    live_dead: bool = False
+
+
+def is_caught(seen: Int[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+    """Where an animal was seen alive."""
+    return (seen >= 0) | (seen == UNIDENTIFIED)
 
 
 @dataclasses.dataclass(frozen=True)
 class Histories:
-    """`seen` holds the state of each capture, else `MISSED` or `NOT_SURVEYED`. The last state is death."""
+    """Histories, each of which may stand for several animals.
+
+    Attributes:
+        marks: the names of the live states.
+        seen: each capture's position among those, or one of the constants above.
+        release, lengths: the occasion of first capture, and for how many the animal is followed.
+        lost: the animal was not let go after its last capture.
+        clock: when each occasion was, in the unit of time that survival refers to.
+        covariates: their codes have an axis for the occasions. Either axis may have length 1.
+    """
 
     spec: Spec
-    states: tuple[str, ...]
+    marks: tuple[str, ...]
     seen: Int[np.ndarray, "animal occasion"]
     counts: Float[np.ndarray, " animal"]
     release: Int[np.ndarray, " animal"]
     lengths: Int[np.ndarray, " animal"]
+    lost: Bool[np.ndarray, " animal"]
+    clock: Float[np.ndarray, " occasion"]
     covariates: dict[str, Covariate]
 
     @property
     def traits(self) -> dict[str, Any]:
-        return {"marks": self.states[:-1]}
+        return {"marks": self.marks}
 
     @property
     def times(self) -> range:
@@ -46,122 +76,62 @@ class Histories:
         return dataclasses.replace(self, spec=spec)
 
     def take(self, people: Int[np.ndarray, " member"]) -> Self:
-        arrays = {name: getattr(self, name)[people] for name in ("seen", "counts", "release", "lengths")}
-        covariates = {name: values.take(people).compact() for name, values in self.covariates.items()}
+        arrays = {
+            name: getattr(self, name)[people] for name in ("seen", "counts", "release", "lengths", "lost")
+        }
+        covariates = {
+            name: values.take(people) if len(values.codes) == len(self.counts) else values
+            for name, values in self.covariates.items()
+        }
         return dataclasses.replace(self, **arrays, covariates=covariates)
 
     def steps(self) -> Steps:
-        person, time = np.repeat(np.arange(len(self.counts)), self.lengths), spans(self.release, self.lengths)
-        seen, release = self.seen[person, time], self.release[person]
-        first = time == release
-        variable = partial(variable_at, self.spec, self.covariates, person, time + 1, release + 1.0)
-        events, marks = {"released": np.where(first, seen, 0)}, {"mark": np.where(first, NOT_SURVEYED, seen)}
-        return Steps(person, time, first, events, marks, variable)
+        animal, time = np.repeat(np.arange(len(self.counts)), self.lengths), spans(self.release, self.lengths)
+        mark, first = self.seen[animal, time], time == self.release[animal]
+        events = {
+            "released": np.where(first, mark, MISSED),
+            "recovered": mark == RECOVERED,
+            "interval": np.where(first, 1.0, np.diff(self.clock, prepend=0)[time]),
+        }
+        seen = {"mark": np.where(first | (mark == RECOVERED), NOT_SURVEYED, mark)}
+        for name, logits in self.fixed_logits(animal, time).items():
+            # A move has the values of the occasion before it.
+            events[name], seen[name] = np.where(first, np.nan, np.roll(logits, 1)), logits
+        return Steps(animal, time, first, events, seen, partial(self.variable, animal, time))
+
+    def fixed_logits(self, animal: StepInts, time: StepInts) -> dict[str, Float[np.ndarray, " step"]]:
+        """Under names such as "detection/A": the logit that [fixed] gives, and NaN where it gives none."""
+        found: dict[str, np.ndarray] = {}
+        for name, state, condition, value in self.spec.fixed_values():
+            holds = True if condition is None else condition.evaluate(partial(self.variable, animal, time))
+            with np.errstate(divide="ignore"):
+                logit = np.clip(np.log(value) - np.log1p(-value), -CERTAIN, CERTAIN)
+            for mark in self.marks:
+                if state in (None, mark):
+                    before = found.get(f"{name}/{mark}", np.full(len(time), np.nan))
+                    found[f"{name}/{mark}"] = np.where(np.asarray(holds) == 1, logit, before)
+        return found
+
+    def variable(self, animal: StepInts, time: StepInts, name: str) -> Values:
+        """A covariate's value for these animals on these occasions."""
+        key = name_key(name)
+        if key in self.covariates:
+            codes, values = self.covariates[key]
+            rows, columns = codes.shape
+            return Covariate(codes[animal % rows, time % columns], values).at(slice(None))
+        match key:
+            case "time":
+                return time + 1.0
+            case "elapsed":
+                return self.clock[time] - self.clock[0]
+            case "yearssinceentry":
+                return self.clock[time] - self.clock[self.release[animal]]
+            case "newlymarked":
+                return (time == self.release[animal]).astype(float)
+            case "trapaware":
+                return (is_caught(self.seen[animal, time - 1]) & (time > 0)).astype(float)
+        assert key == "age" and self.spec.birth_time, name
+        return self.clock[time] - np.asarray(self.variable(animal, time, self.spec.birth_time))
 
     def decoded(self, steps: Steps, columns: Columns) -> Columns:
         return columns
-
-
-def read_histories(table: Table, spec: Spec, factors: list[Factor], leave_out: bool) -> Reading:
-    notes: list[str] = []
-    seen, states = _read_captures(table, spec)
-    counts = _read_counts(table, spec, factors)
-    covariates = read_covariates(table, spec, factors, notes)
-    named = table.column(spec.id) if spec.id else table.find("id")
-    ids = pd.Index(table.text(named) if named else table.frame.index).astype("str")
-    caught = seen >= 0
-    broken = {f"{table.column(key)!r} missing": codes == MISSING for key, (codes, _) in covariates.items()}
-    broken["a history without a capture"] = ~caught.any(axis=1)
-    left_out = offenders(
-        {rule: np.flatnonzero(mask & (counts != 0)) for rule, mask in broken.items()},
-        ids,
-        table.name,
-        leave_out,
-    )
-    kept = np.flatnonzero((counts != 0) & ~np.isin(np.arange(len(table)), left_out.index))
-    if not len(kept):
-        raise InputError(
-            f"{table.name} holds no animal that can be used. Check the histories and the counts."
-        )
-    release, occasions = caught.argmax(axis=1), seen.shape[1]
-    end = occasions - np.where(counts < 0, caught[:, ::-1].argmax(axis=1), 0)
-    # A fixed order, so that the order of the rows does not move the resamples.
-    keys = [
-        *(
-            np.asarray(column.at(kept)) if isinstance(column.values, np.ndarray) else column.codes[kept]
-            for column in covariates.values()
-        )
-    ]
-    kept = kept[np.lexsort([counts[kept], *keys, *seen[kept].T])]
-    animals = Histories(
-        spec, (*states, "dead"), seen, np.abs(counts), release, end - release, covariates
-    ).take(kept)
-    findings = [
-        Finding("rows read", len(table)),
-        *(
-            Finding(f"rows with {rule}", count, "left out")
-            for rule, count in left_out.groupby("rule").size().items()
-        ),
-        Finding("animals", int(animals.counts.sum())),
-        Finding(
-            "animals lost at their last capture", int(-counts[kept].clip(max=0).sum()), "followed no further"
-        ),
-        Finding(
-            "animals first seen on the last occasion",
-            int(animals.counts[animals.release == occasions - 1].sum()),
-        ),
-    ]
-    if any(
-        factor.is_variable and not factor.as_levels and name_key(factor.label) == "time" for factor in factors
-    ):
-        notes.append("'time' enters as a straight line. For one value on each occasion, write C(time).")
-    return Reading(animals, ids[kept], findings, notes, left_out)
-
-
-def _read_captures(table: Table, spec: Spec) -> tuple[Int[np.ndarray, "animal occasion"], list[str]]:
-    name = spec.history or "ch"
-    text = table.text(name)
-    written = text.categories.str.replace(r"[\s,]", "", regex=True)
-    lengths = written.str.len().to_numpy()
-    occasions = int(lengths.max())
-    if (lengths != occasions).any():
-        usual = np.bincount(lengths[text.codes]).argmax()
-        remedy = (
-            "Every history needs one character per occasion: keep the column as text, so leading zeros stay."
-        )
-        raise table.fault(name, (lengths != usual)[text.codes], f"is not {usual} characters long", remedy)
-    if not 2 <= occasions <= MAX_OCCASIONS:
-        raise InputError(
-            f"Histories need from 2 to {MAX_OCCASIONS:,} occasions, and those in {name!r} have {occasions}."
-        )
-    marks = written.to_numpy(f"U{occasions}").view("U1").reshape(len(written), occasions)
-    states = [str(mark) for mark in np.unique(marks) if mark not in ("0", ".")]
-    allowed = [mark for mark in states if (mark == "1" if spec.model == "cjs" else mark.isalnum())]
-    if allowed != states:
-        stray = np.isin(marks, list(set(states) - set(allowed))).any(axis=1)
-        remedy = (
-            'Write 0, 1 or . (not surveyed); with model = "multistate", a digit or letter for each state.'
-        )
-        raise table.fault(name, np.asarray(stray)[text.codes], "holds an unknown mark", remedy)
-    if not 1 <= len(states) <= MAX_STATES:
-        raise InputError(
-            f"Histories need from 1 to {MAX_STATES} states, and {name!r} has: {first_few(states) or 'none'}."
-        )
-    seen = np.select([marks == "0", marks == "."], [MISSED, NOT_SURVEYED], np.searchsorted(states, marks))
-    return seen.astype(np.int8)[text.codes], ["alive"] if spec.model == "cjs" else states
-
-
-def _read_counts(table: Table, spec: Spec, factors: list[Factor]) -> Float[np.ndarray, " animal"]:
-    if spec.count is None:
-        is_covariate = any(name_key(name) == "freq" for factor in factors for name in factor.variables)
-        if (name := table.find("freq")) and not is_covariate and list(table.text(name).categories) != ["1"]:
-            raise InputError(
-                f"{table.name} has a column {name!r} that the spec does not use. "
-                f'Add count = "{name}" if it holds '
-                "the number of animals in each row; otherwise rename it."
-            )
-        return np.ones(len(table))
-    counts = table.counts(spec.count, negative=True)
-    if np.isnan(counts).any():
-        raise table.fault(spec.count, np.isnan(counts), "is empty", "Give every history a count.")
-    return counts

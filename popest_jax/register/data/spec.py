@@ -20,7 +20,7 @@ MAX_REGISTERS = 20
 MAX_CLASSES = 10
 
 EVENTS = ("death", "emigration", "reimmigration", "struck_off")
-_SHARED_KEYS = ("format", "model", "id", "birth_time", "classes", "formulas")
+_SHARED_KEYS = ("format", "model", "id", "time", "birth_time", "classes", "formulas")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,6 +58,7 @@ class Spec(CaptureKeys):
             if not isinstance(getattr(self, key), Mapping):
                 raise InputError(f"{key} must be a table of names and values, such as [{key}] in TOML.")
             self._set(**{key: dict(getattr(self, key))})
+        self._tidy_capture_keys()
         for key in self.to_dict():
             if key not in _SHARED_KEYS and (key in CaptureKeys.__annotations__) == self.is_register:
                 remedy = 'set model = "cjs" or "multistate"' if self.is_register else 'set model = "register"'
@@ -166,7 +167,11 @@ class Spec(CaptureKeys):
         for key, value in content.items():
             if key not in ("format", *keys):
                 raise unknown("key", key, keys, "the spec")
-            for inner in value if key in ("events", "formulas") and isinstance(value, Mapping) else ():
+            for inner in (
+                value
+                if key in ("events", "formulas", "fixed", "candidates") and isinstance(value, Mapping)
+                else ()
+            ):
                 if inner in keys and inner not in ("registers", "false_positives"):
                     raise InputError(f"{inner} stands under [{key}]. Move it above the first [heading].")
         return cls(**{key: value for key, value in content.items() if key != "format"})

@@ -1,82 +1,233 @@
 """From a table of capture histories to a result."""
 
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float
+import pandas as pd
 
-from popest_jax.errors import InputError
+from popest_jax.errors import EstimationError, InputError
+from popest_jax.inference.checkpoints import Checkpoints
 from popest_jax.options import refuse
 from popest_jax.register.data.findings import Reading
-from popest_jax.register.data.histories import NOT_SURVEYED, read_histories
-from popest_jax.register.data.spec import Spec
-from popest_jax.register.fitting import confidential, probabilities
+from popest_jax.register.data.histories import CERTAIN, Histories, Notation
+from popest_jax.register.data.read_histories import read_histories
+from popest_jax.register.fitting import abundance, candidates, confidential, probabilities, ridges
+from popest_jax.register.fitting.candidates import Candidate
 from popest_jax.register.fitting.comparison import compare_models, reduced_specs
-from popest_jax.register.fitting.decoding import Smoothed, smooth_everyone
+from popest_jax.register.fitting.decoding import smooth_everyone
+from popest_jax.register.fitting.diagnosis import CORRECTIONS, Diagnosis, allowing_for, diagnose
+from popest_jax.register.fitting.fit_tests import TRANSIENCE
 from popest_jax.register.fitting.fitted import FittedModel
-from popest_jax.register.fitting.job import Job
-from popest_jax.register.models.base import Model, Params, Record
+from popest_jax.register.fitting.job import Fit, Job, Reader
+from popest_jax.register.fitting.recaptures import recaptures
+from popest_jax.register.models.base import Model
 from popest_jax.register.report import captures, tables
-from popest_jax.register.report.goodness import Row, goodness_table
+from popest_jax.register.report.goodness import goodness_table
 from popest_jax.register.solvers.encoding import covariates_of
 from popest_jax.register.solvers.partitions import Prepared, prepare
-from popest_jax.register.solvers.states import forecast
-from popest_jax.register.solvers.stretches import Data, only_chunk
-from popest_jax.register.solvers.tables import log_emissions, predictors
 from popest_jax.results import Result
 
-READER = read_histories
 TABLES = captures.TABLES
 
+# No interval starts on the last occasion, nobody is caught again on the first, and so on.
+_GOES_WITHOUT_SAYING = re.compile(
+    r"C\((time|year|years_since_entry)\) never has the level|bears on first_state"
+)
 
-def fit(job: Job, candidates: Sequence[tuple[Model, Spec]]) -> Result:
-    if len(candidates) > 1:
-        raise InputError("Give --spec once.")
-    ((model, spec),) = candidates
+Tables = dict[str, pd.DataFrame]
+
+
+def reader(model: Model) -> Reader:
+    return partial(read_histories, notation=getattr(model, "notation", Notation()))
+
+
+def fit(job: Job, given: Sequence[Candidate]) -> Result:
+    models = candidates.expand(given)
+    model, spec = next(iter(models.values()))
+    if len(models) > 1:
+        refuse({"--compare": job.options.compare}, "does not apply to several candidates")
     simpler = reduced_specs(spec) if job.options.compare else {}
-    reading = _read(job, model, spec)
-    checkpoints = job.checkpoints(spec.to_dict(), reading)
-    prepared = prepare(reading.people, model, reading.notes)
+    candidates.check_profiles(list(models.values()), job.outputs.profiles)
+    reading = _read(job, list(models.values()))
+    animals = cast(Histories, reading.people)
+    subject = [one.to_dict() for _, one in models.values()]
+    checkpoints = job.checkpoints(subject if len(models) > 1 else subject[0], reading)
+
+    # The tests of fit need no model, and their c-hat goes into the choice of one.
+    factors = [factor for _, one in models.values() for factor in one.factors()]
+    by_state = any(name.casefold() == "state" for factor in factors for name in factor.variables)
+    diagnosis = diagnose(animals, factors, by_state)
+    heeded = getattr(job.options, "select", None) != "none" and not diagnosis.caveat
+    c_hat = spec.c_hat or (diagnosis.dispersion if heeded and job.options.method == "mle" else 1.0)
+    found: Tables = {"fit_tests": diagnosis.tests, "fit_test_components": diagnosis.components}
+    notes = captures.diagnosis_notes(diagnosis.tests, diagnosis.caveat, diagnosis.c_hat, c_hat)
+
+    if len(models) > 1:
+        found |= _compare(job, animals, models, checkpoints, c_hat)
+        model, spec = models[found["models"]["model"][0]]
+        profiles = candidates.own_profiles((model, spec), job.outputs.profiles)
+        job = dataclasses.replace(
+            job, outputs=dataclasses.replace(job.outputs, profiles=[*filter(None, profiles)])
+        )
+    prepared = _prepare(job, animals, (model, spec), reading.notes)
     job.check_profiles(prepared)
-    fitted = job.fit(prepared, checkpoints)
-    result = _result(
-        job,
-        prepared,
-        reading,
-        fitted.inference.model,
-        fitted.inference.notes,
-        fitted.is_sound,
-        **fitted.fields(),
-    )
-    compared = compare_models(job, fitted, simpler, checkpoints)
+    fitted = _fit(job, prepared, checkpoints, c_hat)
+    found |= compare_models(job, fitted, simpler, checkpoints)
+    fields = fitted.fields()
+    fields["details"] |= {"c_hat": c_hat, "failures": diagnosis.failures}
+    if heeded and diagnosis.failures:
+        corrected, more = _correct(job, fitted, diagnosis, checkpoints, c_hat)
+        found, notes = found | corrected, [*more, *notes]
+    notes = [*fitted.inference.notes, *notes]
     return fitted.checked(
-        dataclasses.replace(result, tables={**result.tables, **compared}, shown=[*result.shown, *compared])
+        _result(job, prepared, reading, fitted.inference.model, found, notes, fitted.is_sound, **fields)
     )
 
 
 def apply(job: Job, fitted: FittedModel) -> Result:
-    model = fitted.structure.statement
-    reading = _read(job, model, fitted.spec)
-    if (found := model.given(**reading.people.traits).states) != model.states:
-        raise InputError(
-            f"The model has the states {', '.join(model.states)}, and these data {', '.join(found)}."
-        )
+    model, spec = fitted.structure.statement, fitted.spec
+    marks = model.traits.get("marks", ())
+    reading = _read(job, [(model, spec if marks == ("alive",) else dataclasses.replace(spec, states=marks))])
     prepared = prepare(reading.people, fitted.structure, reading.notes)
     job.check_profiles(prepared)
     origin = fitted.provenance | job.origin | {"fitted_to": fitted.provenance.get("input")}
     notes = ["The model was applied as it was fitted, not fitted to these data."]
-    return _result(job, prepared, reading, fitted, notes, True, estimates={}, provenance=origin)
+    return _result(job, prepared, reading, fitted, {}, notes, True, estimates={}, provenance=origin)
 
 
-def _read(job: Job, model: Model, spec: Spec) -> Reading:
+def _read(job: Job, models: Sequence[Candidate]) -> Reading:
     refuse(
         {"--breakdown": job.outputs.breakdowns}, "is for yearly counts of people; for animals, use --profile"
     )
-    return job.read(read_histories, spec, covariates_of(model, spec))
+    factors = [factor for one in models for factor in covariates_of(*one)]
+    factors += [fixed.condition for _, spec in models for fixed in spec.fixed_values() if fixed.condition]
+    return job.read(reader(models[0][0]), models[0][1], factors)
+
+
+def _prepare(job: Job, animals: Histories, candidate: Candidate, notes: list[str]) -> Prepared:
+    model, spec = candidate
+    learnt: list[str] = []
+    prepared = prepare(animals.under(spec), model, learnt)
+    notes += [note for note in learnt if not _GOES_WITHOUT_SAYING.search(note)]
+    if not prepared.structure.names:
+        raise InputError(
+            "Everything is fixed, so there is nothing to estimate. Remove an entry from [fixed]."
+        )
+    if spec.fixed:
+        value = prepared.on(job.workers).value_and_gradient(prepared.structure.starting_point())[0]
+        if not value > -np.sqrt(CERTAIN):
+            raise InputError(
+                "Some histories cannot happen with the values under [fixed], as when an animal is seen where "
+                "detection is 0. Correct those values, or the histories."
+            )
+    return prepared
+
+
+def _fit(job: Job, prepared: Prepared, checkpoints: Checkpoints, c_hat: float) -> Fit:
+    fitted = job.fit(prepared, checkpoints, c_hat, ridges.off_the_edge)
+    count, inference = ridges.estimable(prepared, fitted.maximum.optimum), fitted.inference
+    if count == inference.n_parameters:
+        return fitted
+    notes = [note for note in inference.notes if "parameters can be estimated" not in note]
+    if count < (size := len(prepared.structure.names)):
+        notes.insert(
+            0,
+            f"Only {count} of {size} parameters can be estimated. Probabilities that cannot are left empty.",
+        )
+    return fitted._replace(inference=inference._replace(n_parameters=count, notes=notes))
+
+
+def _by_curvature(job: Job) -> Job:
+    """Further models are many, or stand beside the one asked for, so they get Wald intervals."""
+    unset: dict[str, Any] = dict.fromkeys(("subsets", "replicates", "chains", "draws"))
+    return dataclasses.replace(
+        job, options=dataclasses.replace(job.options, method="mle", interval="wald", **unset)
+    )
+
+
+def _compare(
+    job: Job, animals: Histories, models: Mapping[str, Candidate], checkpoints: Checkpoints, c_hat: float
+) -> Tables:
+    fits: dict[str, Fit | None] = {}
+    for name, candidate in models.items():
+        try:
+            fits[name] = _fit(
+                _by_curvature(job), _prepare(job, animals, candidate, []), checkpoints.within(name), c_hat
+            )
+        except EstimationError as error:
+            fits[name] = None
+            if len(fits) == len(models) and not any(fits.values()):
+                raise EstimationError(f"No candidate could be fitted. For the last: {error}") from error
+    table = candidates.ranking(fits, animals, c_hat)
+    kept = [
+        (fit, weight)
+        for name, weight in table[["model", "weight"]].to_numpy()
+        if (fit := fits[name]) and weight > 1e-4
+    ]
+    fitted, weights = [fit.inference.model for fit, _ in kept], [weight for _, weight in kept]
+    return {
+        "models": table,
+        "averaged": candidates.averaged(fitted, weights, animals, job.outputs.profiles, job.options.level),
+    }
+
+
+def _correct(
+    job: Job, asked: Fit, diagnosis: Diagnosis, checkpoints: Checkpoints, c_hat: float
+) -> tuple[Tables, list[str]]:
+    """Fit the model again with a term for each failure that it does not yet allow for."""
+    animals, structure = cast(Histories, asked.prepared.people), asked.prepared.structure
+    model, spec, level = structure.statement, structure.spec, job.options.level
+    if spec.classes != 1:
+        return {}, [
+            f"The tests of fit show {' and '.join(diagnosis.failures)}, which the classes may explain."
+        ]
+
+    def is_lacking(failure: str) -> bool:
+        """Whether the term is one that the formula's own columns do not already span."""
+        wider = prepare(animals.under(allowing_for([failure], model, spec)), model, []).structure
+        return len(wider.names) > len(structure.names)
+
+    if not (lacking := [failure for failure in diagnosis.failures if is_lacking(failure)]):
+        return {}, []
+    wider = allowing_for(lacking, model, spec)
+    changed = ", ".join(
+        f'{name} = "{wider.formulas[name]}"' for name, _ in map(CORRECTIONS.__getitem__, lacking)
+    )
+    rows = [("as asked", "", asked)]
+    found, notes = (
+        {},
+        [f"The model that allows for {' and '.join(lacking)} has {changed}."],
+    )
+    try:
+        prepared = prepare(animals.under(wider), model, [])
+        better = _fit(_by_curvature(job), prepared, checkpoints.within("corrected"), c_hat)
+    except EstimationError as error:
+        notes.append(f"It could not be fitted. {error}")
+    else:
+        rows.append(("corrected", " and ".join(lacking), better))
+        table = probabilities.tables(better.inference.model, prepared.examples, (), level)["probabilities"]
+        found["corrected_probabilities"] = table
+        if not abundance.why_no_abundance(better.inference.model):
+            found["corrected_abundance"] = abundance.abundance(
+                animals, better.inference.model, c_hat, level, job.options.seed
+            )
+    residents = TRANSIENCE in diagnosis.failures
+    found["corrections"] = pd.DataFrame(
+        {
+            "model": name,
+            "allows_for" if name == "corrected" else "lacks": allows or " and ".join(lacking),
+            "log_likelihood": fit.maximum.optimum.value,
+            "n_parameters": fit.inference.n_parameters,
+            **dict(zip(captures.SURVIVAL, dataclasses.astuple(survival), strict=False)),
+        }
+        for name, allows, fit in rows
+        for survival in [abundance.mean_survival(animals, fit.inference.model, residents, level)]
+    )
+    return found, notes
 
 
 def _result(
@@ -84,47 +235,29 @@ def _result(
     prepared: Prepared,
     reading: Reading,
     model: FittedModel,
+    more: Tables,
     notes: list[str],
     decode: bool,
     **fields: Any,
 ) -> Result:
-    level, disclosure = job.options.level, job.outputs.disclosure
-    value, rows = smooth_everyone(prepared, model.params, job, _recaptures, reading.ids if decode else None)
-    goodness = goodness_table([row for part in rows for row in part], prepared.people.times)
-    found = probabilities.tables(model, prepared.examples, job.outputs.profiles, level)
-    found["goodness_of_fit"] = goodness
-    found["data_quality"], findings = tables.data_quality(reading.findings, disclosure)
-    notes = [*notes, *findings, *reading.notes]
+    level, animals = job.options.level, cast(Histories, prepared.people)
+    value, rows = smooth_everyone(prepared, model.params, job, recaptures, reading.ids if decode else None)
+    found = probabilities.tables(model, prepared.examples, job.outputs.profiles, level) | more
+    if why := abundance.why_no_abundance(model):
+        notes = [*notes, f"There is no estimate of abundance, since {why}."]
+    else:
+        c_hat = fields.get("details", {}).get("c_hat", 1.0)
+        found["abundance"] = abundance.abundance(animals, model, c_hat, level, job.options.seed)
+    found["goodness_of_fit"] = goodness_table([row for part in rows for row in part], animals.times)
+    found["data_quality"], findings = tables.data_quality(reading.findings, job.outputs.disclosure)
     shared = {
         "level": level,
-        "notes": notes,
+        "read": reading.read,
+        "columns": reading.columns,
+        "notes": [*notes, *findings, *reading.notes],
         "provenance": model.provenance,
         "fitted": model,
         "log_likelihood": value,
     }
     found, fields = confidential.publishable(job, prepared, found, shared | fields)
     return captures.as_result(model.structure, found, **fields)
-
-
-@jax.jit
-def _chances(
-    model: Model, params: Params, data: Data, seen: Record
-) -> Float[Array, "mark profile state class"]:
-    observed = predictors(model, params, only_chunk(data).design, "emission")
-    return jax.numpy.exp(jax.vmap(lambda one: observed.over(partial(log_emissions, model, seen=one)))(seen))
-
-
-def _recaptures(part: Smoothed) -> list[Row]:
-    """The observed and expected recaptures in each state, on each occasion."""
-    steps, counts, occasions = part.encoded.steps, part.people.counts, len(part.people.times)
-    marks, mark = part.people.traits["marks"], steps.seen["mark"]
-    step, _, after = forecast(part.encoded, part.posterior, counts, [mark != NOT_SURVEYED])
-    chances = np.asarray(_chances(part.model, part.params, part.data, {"mark": np.arange(len(marks))}))
-    rows = []
-    for state, name in enumerate(marks):
-        seen = np.einsum("gsc,gsc->g", after, chances[state, part.encoded.observed.of_step[step]])
-        expected = np.bincount(steps.time[step], seen * (mark[step] != NOT_SURVEYED), occasions)
-        observed = np.bincount(steps.time, counts[steps.person] * (mark == state), occasions)
-        label = "recaptures" if len(marks) == 1 else f"recaptures in {name}"
-        rows += [("event", label, time, observed[time], expected[time]) for time in range(1, occasions)]
-    return rows

@@ -37,6 +37,7 @@ _EVENTS = {
     "reimmigration": kinds.RETURNED,
     "struck_off": kinds.STRUCK_OFF,
 }
+_OWN_PROBABILITIES = ("probabilities", "profiles")
 _MANY = "(many values)"
 
 
@@ -187,6 +188,8 @@ def _without(
     tables = tables | probabilities.tables(
         forgetful(500), prepared.examples, outputs.profiles, job.options.level
     )
+    # Other models' probabilities rest on the same few.
+    tables = {name: one for name, one in tables.items() if "profile" not in one or name in _OWN_PROBABILITIES}
     words = [*withheld, *(label for _, term, _ in rare for label in term)]
     notes = [note for note in fields["notes"] if not any(word in note for word in words)]
     notes.append(

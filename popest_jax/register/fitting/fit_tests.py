@@ -34,6 +34,7 @@ DETECTS = {
     "M.ITEC": TRAP_DEPENDENCE,
     "M.LTEC": "",
 }
+SIGNED = ("3.SR", "2.CT", "3G.SR")
 COMPONENT_COLUMNS = ["test", "occasion", "state", *ChiSquare._fields]
 
 
@@ -143,7 +144,7 @@ def totals(parts: pd.DataFrame) -> pd.DataFrame:
     table = by_test[["statistic", "df"]].sum().assign(z=by_test["z"].sum() / np.sqrt(by_test.size()))
     table = table.loc[[name for name in DETECTS if name in table.index]].reset_index()
     return table.assign(
-        z=table["z"].where(table["test"].isin(["3.SR", "2.CT", "3G.SR"])),
+        z=table["z"].where(table["test"].isin(SIGNED)),
         p_value=p_value(table["statistic"].to_numpy(float), table["df"].to_numpy(float)),
     )
 

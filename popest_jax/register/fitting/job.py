@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from popest_jax.errors import ConvergenceError, WriteError
 from popest_jax.formulas.parsing import Factor
 from popest_jax.inference.checkpoints import Checkpoints
+from popest_jax.inference.partitioned import Partitioned
+from popest_jax.inference.rounds import Optimum
 from popest_jax.inference.workers import Workers
 from popest_jax.register.data.findings import Reading
 from popest_jax.register.data.spec import Spec
@@ -21,6 +23,7 @@ from popest_jax.results import Estimate, Result, provenance
 from popest_jax.tables import Data, Table, read_table, write_table
 
 Reader = Callable[[Table, Spec, list[Factor], bool], Reading]
+Settle = Callable[[Prepared, Partitioned, Optimum], Optimum]
 
 
 class Fit(NamedTuple):
@@ -94,8 +97,18 @@ class Job:
         for given in self.outputs.profiles:
             profile_values(prepared.structure, given)
 
-    def fit(self, prepared: Prepared, checkpoints: Checkpoints, dispersion: float = 1.0) -> Fit:
-        """The estimate and its uncertainty, whose variances are multiplied by `dispersion`."""
+    def fit(
+        self,
+        prepared: Prepared,
+        checkpoints: Checkpoints,
+        dispersion: float = 1.0,
+        settle: Settle | None = None,
+    ) -> Fit:
+        """The estimate and its uncertainty, whose variances are multiplied by `dispersion`.
+
+        Args:
+            settle: may exchange the optimum for one that is as good.
+        """
         structure, whole = prepared.structure, prepared.on(self.workers)
         options = self.options.for_data(prepared.people, structure)
         checkpoints = checkpoints.under([options.starts, options.seed, options.needs_hessian])
@@ -106,6 +119,8 @@ class Job:
         maximum = estimate(prepared, whole, options, checkpoints)
         if not maximum.optimum.converged:
             raise _not_converged(prepared, maximum, options, origin)
+        if settle and maximum.exact:
+            maximum = maximum._replace(optimum=settle(prepared, whole, maximum.optimum))
         inference = infer(prepared, whole, maximum, options, checkpoints).widened(dispersion)
         if maximum.agreeing_starts == 1 < len(maximum.start_values):
             inference.notes.append(

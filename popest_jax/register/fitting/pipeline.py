@@ -10,7 +10,7 @@ from popest_jax.register.data.spec import Spec
 from popest_jax.register.fitting import confidential, counts, probabilities
 from popest_jax.register.fitting.comparison import compare_models, reduced_specs
 from popest_jax.register.fitting.fitted import FittedModel
-from popest_jax.register.fitting.job import Job
+from popest_jax.register.fitting.job import Job, Reader
 from popest_jax.register.fitting.tallies import groups_of
 from popest_jax.register.models.base import Model
 from popest_jax.register.report import population, tables
@@ -18,8 +18,11 @@ from popest_jax.register.solvers.encoding import covariates_of
 from popest_jax.register.solvers.partitions import Prepared, prepare
 from popest_jax.results import Result
 
-READER = read_panel
 TABLES = population.TABLES
+
+
+def reader(model: Model) -> Reader:
+    return read_panel
 
 
 def fit(job: Job, candidates: Sequence[tuple[Model, Spec]]) -> Result:

@@ -7,9 +7,13 @@ from popest_jax.register.data.spec import Spec, SpecLike, as_spec
 from popest_jax.register.models.base import Model
 from popest_jax.register.models.cjs import CJS
 from popest_jax.register.models.multistate import Multistate
+from popest_jax.register.models.recovery import Recovery
 from popest_jax.register.models.register import RegisterModel
+from popest_jax.register.models.uncertain import Uncertain
 
-MODELS: dict[str, type[Model]] = {model.name: model for model in (RegisterModel, CJS, Multistate)}
+MODELS: dict[str, type[Model]] = {
+    model.name: model for model in (RegisterModel, CJS, Multistate, Recovery, Uncertain)
+}
 
 
 def model_and_spec(spec: SpecLike, model: Model | str | None = None) -> tuple[Model, Spec]:

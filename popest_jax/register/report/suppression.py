@@ -51,8 +51,11 @@ def withhold(cells: Cells, sums: Iterable[Sums], hidden: Mask, spread: Callable[
     """
     matrix, rng = _matrix(sums, len(hidden)), np.random.default_rng(0)
     safe, pay = np.isinf(cells.cost) | (cells.goal <= cells.value), False
+    is_small = cells.value <= cells.value[cells.goal > cells.value + 1].max(initial=0) + 1
     share = min(len(hidden) / _CELLS_AT_HALF, 1) / 2
     while len(open_ := np.flatnonzero((hidden := spread(hidden)) & ~safe)):
+        # Small counts go first, since what puts them in doubt moves the larger cells around them too.
+        open_ = open_[is_small[open_]] if is_small[open_].any() else open_
         targets = rng.permutation(open_)[: 1 + int(share * (len(open_) + len(hidden) / 200))]
         pay = pay or len(targets) in (1, len(open_))
         change = _other_tables(cells, matrix, hidden, targets, pay, rng)

@@ -45,6 +45,10 @@ def publishable_tables(
             found[name] = _yearly_table(table, hidden, disclosure)
         elif name != "goodness_of_fit" and len(counts):
             found[name] = _other_table(table, hidden)
+        elif "caught" in table:
+            found[name] = _abundance(table, goodness.assign(hidden=hidden_rows), disclosure)
+    if disclosure.min_cell:  # Each of these statistics comes from a small table of counts.
+        found.pop("fit_test_components", None)
     found["goodness_of_fit"] = _goodness(goodness, hidden_rows, hidden, disclosure)
     return found
 
@@ -113,6 +117,23 @@ def _other_table(table: pd.DataFrame, hidden: pd.DataFrame) -> pd.DataFrame:
     rows = labels.join(gone.groupby(keys).all(), on=keys)["present"].fillna(False).astype(bool)
     figures = table.select_dtypes("number").columns.difference(keys)
     return table.assign(**{name: table[name].mask(rows) for name in figures}) if rows.any() else table
+
+
+def _abundance(table: pd.DataFrame, goodness: pd.DataFrame, disclosure: Disclosure) -> pd.DataFrame:
+    """The animals caught are the recaptures and the newly marked, so an occasion goes if either are few."""
+    by_state = table[table["state"] != "(all)"] if "state" in table else table
+    names = "recaptures in " + by_state["state"] if "state" in table else pd.Series("recaptures", table.index)
+    again = goodness.set_index(["time", "name"]).reindex(list(zip(by_state["time"], names, strict=True)))
+    new = by_state["caught"] - again["observed"].fillna(0).to_numpy()
+    is_few = (
+        disclosure.is_small(new)
+        | disclosure.is_small(by_state["caught"])
+        | again["hidden"].eq(True).to_numpy()
+    )
+    rows = table["time"].isin(by_state["time"][is_few])
+    return table.assign(
+        **{name: disclosure.publish(table[name], rows) for name in table.filter(regex="caught|abundance")}
+    )
 
 
 def _goodness(
