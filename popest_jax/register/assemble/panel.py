@@ -83,7 +83,7 @@ def _person_years(sources: Sources, links: Links, people: range, tally: Tally) -
     ]
     none = pd.DataFrame({"person": [0], "kind": [0], "day": [0.0], "opened": [0.0]})[:0]
     residence = follow(pd.concat([none, *(links.block(name, people) for name in dated)]), len(people), years)
-    stays = stays.sort_values(list(stays), ignore_index=True).drop_duplicates(ignore_index=True)
+    stays = stays.sort_values(list(stays.columns), ignore_index=True).drop_duplicates(ignore_index=True)
     _refuse_twins(stays, ids, sources)
     on_list = _on_snapshots(stays, shape, years) if tally.is_snapshots else residence.listed
     has_row, events = yearly_events(residence, on_list)

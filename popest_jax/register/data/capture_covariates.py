@@ -71,7 +71,7 @@ def read_capture_covariates(
 
 def _as_covariate(values: Sequence[float | str]) -> Covariate:
     if isinstance(values[0], str):
-        text = pd.Categorical(values)
+        text = pd.Categorical(np.array(values))
         return Covariate(text.codes[None], text.categories)
     codes, numbers = from_numbers(np.array(values, float))
     return Covariate(codes[None], numbers)

@@ -227,7 +227,7 @@ def _clock(table: Table, spec: Spec, name: str) -> Float[np.ndarray, " row"]:
     gaps = np.diff(np.unique(clock))
     if len(gaps) and not spec.time_intervals:
         usual = pd.Series(np.diff(np.sort(clock))).replace(0, np.nan).quantile(0.5, "lower")
-        if (far := roles.far_rows(clock, least_gap=2 * usual)).any():
+        if (far := roles.far_rows(clock, least_gap=2 * float(usual))).any():
             remedy = (
                 "Correct it or, if it is right, list the gaps between all occasions under time_intervals."
             )

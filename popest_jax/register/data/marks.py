@@ -65,7 +65,7 @@ def read_marks(
             "state; and "
             'with model = "uncertain", U where the state is unknown. If the spec has states, list them all.'
         )
-        raise fault(np.isin(marks, stray).any(axis=1), f"holds the unknown mark {stray[0]!r}", remedy)
+        raise fault(np.isin(marks, stray).sum(axis=1) > 0, f"holds the unknown mark {stray[0]!r}", remedy)
     _check_states(table, states, spec, notation)
     states = list(spec.states) or states
     seen = np.array([special[mark] if mark in special else states.index(mark) for mark in written], np.int8)[

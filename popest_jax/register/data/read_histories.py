@@ -140,7 +140,7 @@ def _sizes(
     sizes = np.ones((len(found.rows), max(len(names), 1)))
     for place, name in enumerate(names):
         sizes[:, place], columns[name] = table.counts(name, negative=True), "count"
-    if (empty := np.isnan(sizes).all(axis=1)).any():
+    if (empty := np.isfinite(sizes).sum(axis=1) == 0).any():
         raise table.fault(names[0], empty, "is empty", "Give every history a count.")
     for name in [table.column(spec.lost)] if spec.lost else layouts.headed(table, "RC"):
         flags = table.indicators(name) if spec.lost else np.nan_to_num(table.numbers(name)) != 0

@@ -177,7 +177,7 @@ def _examples(models: Sequence[FittedModel], animals: Histories) -> probabilitie
                 {label: one[used] for label, one in profiles.values.items()}, range(len(used))
             )
             if 0 < len(used) <= _MOST_ROWS and (frame.select_dtypes(float).nunique() <= 30).all():
-                used = used[frame.sort_values(list(frame)).index]
+                used = used[frame.sort_values(list(frame.columns)).index]
                 values = {label: one[used] for label, one in profiles.values.items()}
                 cells = [
                     [f"{label}={item if isinstance(item, str) else level_name(item)}" for item in one]

@@ -106,7 +106,7 @@ def _cells(
         yield code, [(name, term, tuple(levels[label][row] for label in term)) for row in examples]
 
 
-def _as_levels(values: Values) -> pd.Categorical:
+def _as_levels(values: Values) -> Values:
     """A number that takes two values tells two groups apart. Of any other, only being zero or not does."""
     if isinstance(values, pd.Categorical):
         return values

@@ -109,7 +109,7 @@ def _groups(animals: Histories, factors: Sequence[Factor]) -> Iterator[tuple[str
             is_discrete = isinstance(covariate.values, pd.Index) or len(covariate.values) <= 2
             if is_discrete and len(distinct(len(everyone), *keys, covariate.codes[:, 0])[1]) <= _MOST_GROUPS:
                 keys.append(covariate.codes[:, 0])
-                labels[name] = covariate.at(np.s_[:, 0])
+                labels[name] = covariate._replace(codes=covariate.codes[:, 0]).at(slice(None))
     # Animals that were not looked for on different occasions cannot be compared.
     caught = is_caught(animals.seen)
     skipped = (animals.seen == NOT_SURVEYED) & caught.any(axis=0) & (np.cumsum(caught, axis=1) > 0)

@@ -35,7 +35,7 @@ def recaptures(part: Smoothed) -> list[Row]:
     rows = []
     for state, name in enumerate(marks):
         fields = {key: one[step] for key, one in steps.seen.items()} | {"mark": np.full(len(step), state)}
-        records = Records(part.encoded.observed.of_step[step], fields)
+        records = Records(part.encoded.observed.of_step[step], {**fields})
         records = jax.tree.map(lambda one: pad(one, padded_size(len(step))), records)
         chances = np.asarray(_chances(part.model, part.params, part.data, records))[: len(step)]
         seen = np.einsum("gsc,gsc->g", after, chances) * (mark[step] != NOT_SURVEYED)

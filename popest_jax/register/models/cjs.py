@@ -4,6 +4,7 @@ An animal survives an interval of length d with probability phi^d and, if alive,
 The latent classes differ in p.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from jax.nn import log_sigmoid
 from jaxtyping import Array, ArrayLike, Float
 
 from popest_jax.errors import InputError, unknown
+from popest_jax.formulas.parsing import Values
 from popest_jax.register.data.histories import MISSED, NOT_SURVEYED, Notation
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.data.steps import StepMask, Steps
@@ -103,7 +105,7 @@ class CaptureModel(Model):
             ).any(axis=0)
 
         # A state that is always fixed borrows another's row, so that it gets no coefficient.
-        states = pd.Categorical([free[0] if mark in always else mark for mark in self.marks], free)
+        states = _categories(tuple(free[0] if mark in always else mark for mark in self.marks), tuple(free))
         return {name: Regression(by_state={"state": states}, bears_on=is_free, **more)}
 
     def logits(self, name: str, logit: Logits, record: Record) -> Float[Array, "state *class"]:
@@ -125,6 +127,11 @@ class CaptureModel(Model):
                 raise unknown("probability", name, valid, "[fixed]")
             if name in spec.formulas and state is None and condition is None:
                 raise InputError(f"{name} is fixed, so it can have no formula. Remove one of the two.")
+
+
+@functools.cache
+def _categories(values: tuple[str, ...], levels: tuple[str, ...]) -> Values:
+    return pd.Categorical(values, levels)
 
 
 class CJS(CaptureModel):

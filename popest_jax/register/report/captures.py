@@ -47,7 +47,7 @@ def as_result(structure: Structure, tables: dict[str, pd.DataFrame], **fields: A
             for label, values in structure.spec.fixed.items()
             for condition, value in (values.items() if isinstance(values, Mapping) else [("", values)])
         ]
-    notes = [*fields["notes"], *fit_notes(tables["goodness_of_fit"])]
+    fields["notes"] = [*fields["notes"], *fit_notes(tables["goodness_of_fit"])]
     return Result(
         family="register",
         headline=" ".join(filter(None, sentences)),
@@ -61,7 +61,7 @@ def as_result(structure: Structure, tables: dict[str, pd.DataFrame], **fields: A
             and 0 < len(tables[name]) <= (_MOST_SHOWN if name in _SHOWN_IF_SHORT else np.inf)
         ],
         plots=_plots(tables, fields["estimates"]),
-        **fields | {"notes": notes},
+        **fields,
     )
 
 

@@ -180,8 +180,8 @@ def _ties(rows: pd.DataFrame, grid: Int[np.ndarray, "year count"], years: Sequen
     repeats: Mapping[tuple[str, str], str] = {("event", name): flow for name, flow in EVENTS.items()} | {
         ("pattern", _NO_REGISTER): "silent"
     }
-    for time, year in rows.groupby("time"):
-        counts = grid[list(years).index(time)]
+    for time, counts in zip(years, grid, strict=True):
+        year = rows[rows["time"] == time]
         for kind, name, cell in year[["kind", "name", "cell"]].to_numpy():
             if (kind, name) in repeats:
                 yield _one([cell], counts[_at(repeats[kind, name])].tolist())

@@ -111,6 +111,7 @@ def _other_tables(
         b_eq=np.zeros(matrix.shape[0]),
         bounds=np.column_stack([0 * np.isfinite(most), most]),
     )
+    assert found.x is not None, found.message  # No change at all is always possible.
     rise, fall, rewarded = np.split(found.x, [len(free), 2 * len(free)])
     change = np.zeros(len(hidden))
     change[free] = rise - fall

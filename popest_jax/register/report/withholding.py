@@ -30,7 +30,7 @@ def publishable_tables(
         nested: levels of one breakdown that hold the same people as some levels of another.
     """
     counts, goodness = _yearly_counts(tables), tables["goodness_of_fit"]
-    groups = list(dict.fromkeys(counts.index.droplevel("time")))
+    groups = list(dict.fromkeys(key[:2] for key in counts.index))
     years = list(counts.index.unique("time"))
     hidden, hidden_rows = pd.DataFrame(False, counts.index, counts.columns), np.zeros(len(goodness), bool)
     if disclosure.min_cell:
@@ -59,7 +59,7 @@ def _keyed(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _of_everyone(counts: pd.DataFrame) -> pd.DataFrame:
-    return counts.query("covariate == ''").droplevel(_KEYS[:2])
+    return counts.query("covariate == ''").droplevel([0, 1])
 
 
 def _yearly_counts(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
@@ -72,7 +72,7 @@ def _yearly_counts(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
         if f"population{suffix}" in tables
     )
     years = tables["population"]["time"]
-    grid = [(*group, year) for group in dict.fromkeys(both.index.droplevel("time")) for year in years]
+    grid = [(*group, year) for group in dict.fromkeys(key[:2] for key in both.index) for year in years]
     both = both.assign(silent=both["registered"] - both["signs_of_life"])
     return both[list(COUNTS)].reindex(pd.MultiIndex.from_tuples(grid, names=_KEYS)).fillna(0)
 
@@ -95,7 +95,7 @@ def _yearly_table(table: pd.DataFrame, hidden: pd.DataFrame, disclosure: Disclos
         levels = hidden.query("covariate != ''").drop(columns="silent")
         frame = frame.reindex(levels.index[levels.any(axis=1) | levels.index.isin(frame.index)])
     hidden, exact = hidden.loc[frame.index], frame.copy()
-    for column in frame.select_dtypes("number"):
+    for column in frame.select_dtypes("number").columns:
         count = max((name for name in COUNTS if column.startswith(name)), key=len, default="present")
         is_count = column.removeprefix(count) in ("", "_lower", "_upper") or "overcoverage" not in column
         frame[column] = disclosure.publish(frame[column], hidden[count], rounded=is_count)
@@ -132,7 +132,10 @@ def _abundance(table: pd.DataFrame, goodness: pd.DataFrame, disclosure: Disclosu
     )
     rows = table["time"].isin(by_state["time"][is_few])
     return table.assign(
-        **{name: disclosure.publish(table[name], rows) for name in table.filter(regex="caught|abundance")}
+        **{
+            name: disclosure.publish(table[name], rows)
+            for name in table.filter(regex="caught|abundance").columns
+        }
     )
 
 
