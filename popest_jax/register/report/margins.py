@@ -83,7 +83,7 @@ def cells_to_withhold(
     least, worth = np.where(is_estimate, 0, value.clip(max=1)), np.where(is_flow_estimate, 15, 1e6)
     cells = Cells(value, goal, least, cost * (1 + np.log1p(value) / 10), worth)
 
-    series = [*np.moveaxis(grid[..., _at(*EVENTS.values())], 1, -1).reshape(-1, len(years))]
+    series = [group[:, flow] for group in grid for flow in _at(*EVENTS.values())]
     series += [found.to_numpy() for _, found in rows.groupby(["kind", "name"])["cell"]]
 
     def spread(hidden: Mask) -> Mask:
