@@ -20,7 +20,10 @@ from popest_jax.register.fitting import fit_tests
 _READ = """
 data <- read.csv(commandArgs(TRUE)[1], colClasses = c(ch = "character"), stringsAsFactors = TRUE)
 setwd(tempdir())
-report <- function(job) { start <- proc.time(); value <- job(); cat("\\n", (proc.time() - start)[3], sprintf("%.6f", value)) }
+report <- function(job) {
+  seconds <- system.time(value <- job())[3]
+  cat("\\n", seconds, sprintf("%.6f", value))
+}
 """
 _TESTS = """
 marks <- do.call(rbind, lapply(strsplit(data$ch, ""), as.numeric))
@@ -43,7 +46,8 @@ job <- function() {
   design$p$fix <- ifelse(design$p$time %in% 6:7, 0, NA)
   parameters <- list(S = list(formula = ~ sex + stratum), p = list(formula = ~ -1 + stratum:time),
                      r = list(formula = ~ time), Psi = list(formula = ~ -1 + stratum:tostratum))
-  crm(processed, design, model.parameters = parameters, method = "nlminb", hessian = TRUE, clean = FALSE)$results$neg2lnl
+  crm(processed, design, model.parameters = parameters, method = "nlminb", hessian = TRUE,
+      clean = FALSE)$results$neg2lnl
 }
 job()  # This compiles its C++ template.
 report(job)
