@@ -140,3 +140,30 @@ def all_models_in_r(package: str, path: Path) -> tuple[Timing, float]:
     """The time for every hierarchical model, and N under the best by BIC."""
     seconds, peak, sizes = _timed(_ALL_MODELS_SCRIPT % _ALL_MODELS_CALLS[package], package, path)
     return Timing(seconds, peak_bytes=peak), float(sizes[0])
+
+
+def latent_classes_in_r(path: Path, classes: int) -> tuple[float, np.ndarray]:
+    """LCMCR's seconds for 10,000 iterations of burn-in and 400,000 more, and every hundredth draw of N."""
+    script = f"""
+    table <- read.csv(commandArgs(TRUE)[1])
+    lists <- table[rep(seq_len(nrow(table)), table$count), names(table) != "count"]
+    sampler <- lcmCR(data.frame(lapply(lists, factor)), K = {classes}, seed = 1, verbose = FALSE)
+    took <- system.time(
+        sizes <- lcmCR_PostSampl(sampler, burnin = 10000, samples = 4000, thinning = 100, output = FALSE)
+    )
+    cat("\\n", took[["elapsed"]], sizes, "\\n")
+    """
+    seconds, *sizes = map(float, run_r(script, ["LCMCR"], path).output.strip().splitlines()[-1].split())
+    return seconds, np.array(sizes)
+
+
+def huggins_in_r(path: Path) -> tuple[Timing, float]:
+    """VGAM's time and N for the prinias, with an effect for each occasion and two covariates."""
+    script = """
+    birds <- read.csv(commandArgs(TRUE)[1])
+    caught <- as.matrix(birds[, -(1:2)])
+    took <- system.time(fit <- vglm(caught ~ length + fat, posbernoulli.t, data = birds))
+    cat("\\n", took[["elapsed"]], fit@extra$N.hat, "\\n")
+    """
+    seconds, size = map(float, run_r(script, ["VGAM"], path).output.strip().splitlines()[-1].split())
+    return Timing(seconds), size

@@ -12,8 +12,10 @@ import pandas as pd
 from benchmarks import multilist_peers as peers
 from benchmarks.harness import Comparison, Timing, data_file, time_call
 from popest_jax import Result, multilist
+from popest_jax.inference import diagnostics
 from popest_jax.multilist.fitting.intervals import resampled
 from popest_jax.multilist.solvers.problem import Tally
+from popest_jax.results import Estimate, describe
 
 TABLES = ("uk6", "new_orleans8")
 REPLICATES = 1000
@@ -66,9 +68,13 @@ def _beside(peer: str, run: Peer, count: int, targets: tuple[float, float]) -> I
             f"Threshold bootstrap, per replicate, {name}", peer, ours, theirs, targets[0], agreement
         )
         yield threshold
-        job, other = f"Default chain bootstrap, per replicate, {name}", "another model and search"
+        job, other = f"Accelerated chain bootstrap, per replicate, {name}", "another model and search"
         yield dataclasses.replace(
-            threshold, job=job, ours=_bootstrap(name)[0], target=targets[1], agreement=other
+            threshold,
+            job=job,
+            ours=_bootstrap(name, select="accelerated")[0],
+            target=targets[1],
+            agreement=other,
         )
 
 
@@ -105,7 +111,36 @@ def all_models_rcapture() -> Iterator[Comparison]:
     return _all_models("Rcapture")
 
 
+def latent_classes() -> Iterator[Comparison]:
+    """Seconds for 1,000 effective draws of N, with ten classes."""
+    path = data_file("multilist/kosovo.csv")
+    seconds, draws = peers.latent_classes_in_r(path, 10)
+    whole, result = time_call(partial(multilist.fit, path, classes=10), seconds=0)
+    size, mixed = result.estimates["N"], diagnostics.mixing(draws[None])
+    assert size.ess and mixed
+    ours, theirs = (
+        Timing(1000 * whole.run / size.ess, 1000 * whole.compile / size.ess),
+        Timing(1000 * seconds / mixed.ess),
+    )
+    lower, middle, upper = np.quantile(draws, [0.025, 0.5, 0.975])
+    agreement = f"{describe(size, 0.95)} for {describe(Estimate(middle, lower, upper), 0.95)}"
+    yield Comparison(
+        "Latent classes, 1,000 effective draws of N, kosovo", "LCMCR", ours, theirs, 2, agreement
+    )
+
+
+def covariates() -> Iterator[Comparison]:
+    path = data_file("multilist/prinia.csv")
+    theirs, size = peers.huggins_in_r(path)
+    options = {"model": "loglinear", "select": "none", "covariates": "~ length + fat"}
+    ours, result = time_call(partial(multilist.fit, path, **options))
+    assert np.isclose(result.estimates["N"].estimate, size, rtol=1e-3), f"VGAM gives {size}"
+    yield Comparison("Two covariates on 19 lists, prinia", "VGAM", ours, theirs, 2, f"N = {size:.1f}")
+
+
 JOBS = (
+    latent_classes,
+    covariates,
     gradient,
     bootstrap_statsmodels,
     bootstrap_multiple_systems_estimation,

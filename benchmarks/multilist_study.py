@@ -1,125 +1,136 @@
-"""Bias, spread and coverage of the multi-list estimators, on tables with a known N.
+"""Bias and coverage of the default on simulated people: `python -m benchmarks.multilist_study [PART ...]`.
 
-    python -m benchmarks.multilist_study [--tables N] [--keep FILE] [PART ...]
+The people are drawn here one by one, and not by the package's models.
 
-A part is a design, or `auto`. With `--keep`, each finished table is appended to the file, and a later run
-continues from it.
+    designs  unequal people, a small list inside a large one, and an absorbing list: 120 tables each
+    pool     sparse strata, pooled and apart: two designs, each with 10 sets of 50
 """
 
-import argparse
-import json
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit, logit
 
-from popest_jax import EstimationError, multilist
+from popest_jax import Result, multilist
 from popest_jax.results.text import render_table
 
-FORMAT = 1
-SIZE = 1000
-# The chain with a declared absorbing list runs with every default. The rest use fewer replicates, for time.
-REPLICATES = 250
-RATES = {"A": 0.6, "B": 0.5, "C": 0.4, "D": 0.5}
+SIZE, TABLES, STRATA = 2000, 120, 60
+SHARES = np.array([0.3, 0.2, 0.25, 0.15, 0.35])
 
-# Each design: how it is simulated, and what the analyst declares to the chain.
-DESIGNS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "independent": ({}, {}),
-    "dependent": ({"term": {"A:B": 0.7, "C:D": -0.5}}, {}),
-    "absorbing": ({"absorbing": "D"}, {"absorbing": "D"}),
-    "ordered": (
-        {"ordered": "A,B", "absorbing": "D", "term": {"A->C": 0.7, "C->B": 0.5}},
-        {"ordered": "A,B", "absorbing": "D", "directed": True},
-    ),
-}
-
-Row = dict[str, Any]
+Design = Callable[[np.random.Generator], np.ndarray]
 
 
-def _table(design: str, seed: int) -> pd.DataFrame:
-    return multilist.simulate(SIZE, rate=RATES, seed=seed, **DESIGNS[design][0]).data
+def unequal(law: str, n_lists: int, generator: np.random.Generator) -> np.ndarray:
+    """Who is on which list, when people differ by this law."""
+    shares, shape = SHARES[:n_lists], (SIZE, 1)
+    chances = {
+        "alike": shares,
+        "logit-normal, sd 1": expit(logit(shares) + generator.normal(size=shape)),
+        "gamma, shape 2": 1 - (1 - shares) ** generator.gamma(2, 1 / 2, shape),
+        "two classes": expit(logit(shares) + generator.choice([-0.5, 1.2], shape, p=[0.7, 0.3])),
+        "three classes": expit(logit(shares) + generator.choice([-1.0, 0.0, 1.0], shape)),
+    }
+    return generator.random((SIZE, n_lists)) < chances[law]
 
 
-def _estimate(design: str, options: dict[str, Any], seed: int) -> Row:
-    try:
-        size = multilist.fit(_table(design, seed), diagnostics=False, seed=seed, **options).estimates["N"]
-    except EstimationError:
-        return {"estimate": np.inf, "lower": np.inf, "upper": np.inf}
-    return {"estimate": size.estimate, "lower": size.lower, "upper": size.upper}
+def nested(generator: np.random.Generator) -> np.ndarray:
+    """The third list takes nearly all its people from the first."""
+    on = generator.random((SIZE, 3)) < [0.6, 0.25, 0.003]
+    on[:, 2] |= on[:, 0] & (generator.random(SIZE) < 0.1)
+    return on
 
 
-def _chosen_list(design: str, seed: int) -> Row:
-    found = multilist.fit(_table(design, seed), absorbing="auto", interval="none", diagnostics=False)
-    return {"chosen": "".join(found.model["absorbing"]) or "none"}
+def few_overlaps(generator: np.random.Generator) -> np.ndarray:
+    """One large list, and two of about eight people each."""
+    return generator.random((SIZE, 3)) < [0.85, 0.004, 0.004]
 
 
-def _cases(part: str) -> Iterator[tuple[str, str, Callable[[int], Row]]]:
-    if part == "auto":
-        for design in ("absorbing", "independent", "dependent"):
-            yield design, "auto", partial(_chosen_list, design)
-        return
-    declared = DESIGNS[part][1]
-    loglinear = {"model": "loglinear", "ordered": declared.get("ordered")}
-    estimators = {"chain": declared, "log-linear": loglinear, "forced": loglinear | {"absorbing": "D"}}
-    for name, options in estimators.items():
-        fewer = {} if (part, name) == ("absorbing", "chain") else {"replicates": REPLICATES}
-        yield part, name, partial(_estimate, part, options | fewer)
+def absorbing(generator: np.random.Generator) -> np.ndarray:
+    times = generator.exponential(1 / np.array([0.6, 0.5, 0.4, 0.5]), (SIZE, 4))
+    return times <= np.minimum(1, times[:, 3:])
 
 
-def _performance(rows: pd.DataFrame) -> pd.Series:
-    ratios = rows["estimate"] / SIZE
-    low, high = np.quantile(rows["estimate"], [0.025, 0.975])
-    width = (rows["upper"] - rows["lower"]).median()
-    return pd.Series(
-        {
-            "tables": len(rows),
-            "median": ratios.median(),
-            "sd": ratios.std(),
-            "coverage": ((rows["lower"] <= SIZE) & (rows["upper"] >= SIZE)).mean(),
-            "median_width": width,
-            "width_over_range": width / (high - low),
+def stacked(people: list[np.ndarray]) -> pd.DataFrame:
+    """Each array of people as a stratum."""
+    parts = (pd.DataFrame(on[on.any(axis=1)].astype(int)).add_prefix("L").value_counts() for on in people)
+    return pd.concat(part.reset_index().assign(stratum=f"s{at}") for at, part in enumerate(parts))
+
+
+def by_stratum(fit: Result, count: int) -> np.ndarray:
+    """The strata's estimates, lower limits and upper limits."""
+    table = fit.tables["strata"].set_index("stratum").reindex([f"s{at}" for at in range(count)])
+    return table[["N", "lower", "upper"]].to_numpy().T
+
+
+def designs() -> pd.DataFrame:
+    laws = ("logit-normal, sd 1", "gamma, shape 2", "two classes", "three classes", "alike")
+    cases: dict[str, Design] = {
+        f"{law}; {k} lists": partial(unequal, law, k) for law in laws for k in (3, 4, 5)
+    }
+    cases |= {"nested": nested, "few overlaps": few_overlaps, "absorbing": absorbing}
+    generator, rows = np.random.default_rng(2027), {}
+    for name, design in cases.items():
+        options = {"by": "stratum", "absorbing": "L3" if design is absorbing else None}
+        data = (stacked([design(generator) for _ in range(STRATA)]) for _ in range(TABLES // STRATA))
+        fits = [multilist.fit(table, **options) for table in data]
+        point, lower, upper = np.concatenate([by_stratum(fit, STRATA) for fit in fits], axis=1)
+        totals = [fit.estimates["N"] for fit in fits if fit.estimates]
+        rows[name] = {
+            "bias": np.nanmedian(point) / SIZE - 1,
+            "coverage": np.mean((lower <= SIZE) & (upper >= SIZE)),
+            "log_width": np.nanmedian(np.log(upper / lower)),
+            "totals_held": sum(total.lower <= STRATA * SIZE <= total.upper for total in totals),
         }
+    return pd.DataFrame(rows).T.rename_axis("design")
+
+
+def sparse_strata(
+    generator: np.random.Generator, between: float, within: float, count: int = 50
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """Strata of 30 to 150 people, whose three lists differ by `between` in their logits; and their sizes."""
+    sizes = generator.integers(30, 151, count)
+    logits = (
+        logit([0.2, 0.15, 0.1])
+        + generator.normal(0, between, (count, 1))
+        + generator.normal(0, between, (count, 3))
     )
+    people = [
+        generator.random((size, 3)) < expit(own + generator.normal(0, within, (size, 1)))
+        for size, own in zip(sizes, logits, strict=True)
+    ]
+    return stacked(people), sizes
 
 
-def report(rows: list[Row]) -> None:
-    table = pd.DataFrame(rows)
-    is_auto = table["estimator"] == "auto"
-    if not is_auto.all():
-        print(render_table(table[~is_auto].groupby(["design", "estimator"]).apply(_performance)))
-    if is_auto.any():
-        print("\nThe list that --absorbing auto chose")
-        print(render_table(pd.crosstab(table["design"][is_auto], table["chosen"][is_auto])))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*DESIGNS, "auto"])
-    parser.add_argument("--tables", type=int, default=200)
-    parser.add_argument("--estimator", action="append", help="only chain, log-linear or forced")
-    parser.add_argument("--keep", type=Path)
-    arguments = parser.parse_args()
-    keep = arguments.keep
-    rows = [json.loads(line) for line in keep.read_text().splitlines()] if keep and keep.exists() else []
-    if any(row["format"] != FORMAT for row in rows):
-        parser.error(f"{keep} has another format")
-    done = {(row["design"], row["estimator"], row["seed"]) for row in rows}
-    cases = [case for part in arguments.parts for case in _cases(part)]
-    for seed in range(arguments.tables):
-        for design, estimator, work in cases:
-            if (design, estimator, seed) in done or estimator not in (arguments.estimator or [estimator]):
-                continue
+def pool() -> pd.DataFrame:
+    generator, rows = np.random.default_rng(2027), []
+    fits = {
+        "pooled": {"pool": True},
+        "apart": {},
+        "apart, AIC": {"select": "accelerated", "interval": "none"},
+    }
+    for between, within in [(0.15, 0.0)] * 10 + [(0.3, 0.5)] * 10:
+        data, sizes = sparse_strata(generator, between, within)
+        for name, options in fits.items():
+            fit = multilist.fit(data, by="stratum", diagnostics=False, **options)
+            (point, lower, upper), total = by_stratum(fit, len(sizes)), fit.estimates.get("N")
+            has_one = ~np.isnan(point)
             rows.append(
-                {"format": FORMAT, "design": design, "estimator": estimator, "seed": seed} | work(seed)
+                {
+                    "between": between,
+                    "fit": name,
+                    "estimated": has_one.mean(),
+                    "coverage": np.mean(((lower <= sizes) & (sizes <= upper))[has_one]),
+                    "error_of_log": np.sqrt(np.nanmean(np.log(point / sizes) ** 2)),
+                    "error": np.sqrt(np.nanmean((point - sizes) ** 2)),
+                    "total_held": bool(total and total.upper) and total.lower <= sizes.sum() <= total.upper,
+                }
             )
-            if keep:
-                with keep.open("a") as file:
-                    print(json.dumps(rows[-1]), file=file)
-    report(rows)
+    return pd.DataFrame(rows).groupby(["between", "fit"], sort=False).mean()
 
 
 if __name__ == "__main__":
-    main()
+    for part in sys.argv[1:] or ["designs", "pool"]:
+        print(render_table({"designs": designs, "pool": pool}[part]()))

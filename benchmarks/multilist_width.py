@@ -25,11 +25,37 @@ def million_people(folder: Path) -> list[object]:
     return fit_arguments(folder, _people(5, 1_300_000, 0.25))
 
 
-def profiles_of_500_groups(folder: Path) -> list[object]:
-    sizes = np.geomspace(150, 20_000, 500).astype(int)
+def _strata(count: int, smallest: int, largest: int) -> pd.DataFrame:
+    sizes = np.geomspace(smallest, largest, count).astype(int)
     parts = (_people(4, size, 0.3, seed).value_counts().reset_index() for seed, size in enumerate(sizes))
-    data = pd.concat(part.assign(region=f"r{number}") for number, part in enumerate(parts))
-    return fit_arguments(folder, data, "--by", "region", "--select", "none")
+    return pd.concat(part.assign(region=f"r{number}") for number, part in enumerate(parts))
+
+
+def profiles_of_500_groups(folder: Path) -> list[object]:
+    return fit_arguments(folder, _strata(500, 150, 20_000), "--by", "region", "--select", "none")
+
+
+def default_on_5000_strata(folder: Path) -> list[object]:
+    return fit_arguments(folder, _strata(5000, 150, 2000), "--by", "region")
+
+
+def pool_of_500_strata(folder: Path) -> list[object]:
+    return fit_arguments(folder, _strata(500, 10, 2000), "--by", "region", "--pool")
+
+
+def default_on_17_lists(folder: Path) -> list[object]:
+    return ["fit", data_file("multilist/cottontail.csv")]
+
+
+def covariate_of_100000_people(folder: Path) -> list[object]:
+    people = _people(4, 130_000, 0.3)
+    age = np.random.default_rng(0).normal(40 + 3 * people.sum(axis=1), 12)
+    return fit_arguments(folder, people.assign(age=age), "--covariates", "~ age")
+
+
+def classes_on_40_lists(folder: Path) -> list[object]:
+    data = pd.concat([_people(40, 1500, 0.01), _people(40, 300, 0.06, seed=1)])
+    return fit_arguments(folder, data, "--classes", 5)
 
 
 def absorbing_auto_and_ordered(folder: Path) -> list[object]:
@@ -58,6 +84,11 @@ CASES = (
     six_lists_with_report,
     million_people,
     profiles_of_500_groups,
+    default_on_5000_strata,
+    pool_of_500_strata,
+    default_on_17_lists,
+    covariate_of_100000_people,
+    classes_on_40_lists,
     absorbing_auto_and_ordered,
     bootstrap_of_classes,
     nuts,

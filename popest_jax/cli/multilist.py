@@ -44,14 +44,17 @@ def fit(
     heterogeneity: Annotated[
         str | None, _option("--heterogeneity", "darroch|chao", "Unequal catchability, for loglinear.")
     ] = None,
-    classes: Annotated[int, _option("--classes", "N", "Latent classes that differ in catchability.")] = 1,
+    classes: Annotated[int, _option("--classes", "N", "Up to so many latent classes, as in LCMCR.")] = 1,
+    covariates: Annotated[
+        str | None, _option("--covariates", "FORMULA", "Such as '~ sex + age'; they act on being listed.")
+    ] = None,
     select: Annotated[
         str | None,
         _option(
             "--select",
-            "SEARCH",
-            "none, forward, backward, both, accelerated, threshold or all. The default is accelerated, or "
-            "none when terms, heterogeneity or classes are given.",
+            "NAME",
+            "auto (default) weighs heterogeneity and dependence together. none fits the model as given, "
+            "as with terms. Searches: accelerated, forward, backward, both, threshold, all.",
         ),
     ] = None,
     criterion: Annotated[
@@ -64,7 +67,7 @@ def fit(
     directed: Annotated[bool, _option("--directed", None, "Let the search add directed terms.")] = False,
     interval: Annotated[
         str | None,
-        _option("--interval", "KIND", "bootstrap (default after a search), profile (otherwise) or none."),
+        _option("--interval", "KIND", "bootstrap (after a search), profile (for a given model) or none."),
     ] = None,
     replicates: Annotated[
         int | None, _option("--replicates", "N", "Of the bootstrap; 1,000 by default.")
@@ -78,31 +81,47 @@ def fit(
         ),
     ] = None,
     by: common.By = None,
-    method: common.Method = "mle",
+    pool: Annotated[
+        bool, _option("--pool", None, "Let the strata share what they can about the lists.")
+    ] = False,
+    unknown: Annotated[
+        Texts, _option("--unknown", "VALUE", "Means not known, in --by or a covariate. Repeatable.")
+    ] = None,
+    scheduler: common.Scheduler = None,
+    method: Annotated[
+        str | None, _option("--method", "mle|nuts", "For a given model: maximum likelihood, or sampling.")
+    ] = None,
     chains: common.Chains = None,
     draws: common.Draws = None,
     lists: Annotated[
         Texts, _option("--list", "COLUMN", "A list's column, if not all are lists. Repeatable.")
     ] = None,
+    listed: Annotated[
+        Texts,
+        _option("--listed", "VALUE", "Means on the list, if not 1 or yes; any for any mark. Repeatable."),
+    ] = None,
     count_column: Annotated[
         str | None, _option("--count-column", "COLUMN", "The counts, if not count, freq or n.")
     ] = None,
-    id_column: Annotated[
-        str | None, _option("--id-column", "COLUMN", "The ids, with one row per person.")
-    ] = None,
+    id_column: Annotated[str | None, _option("--id-column", "COLUMN", "The people's ids.")] = None,
     history_column: Annotated[
         str | None, _option("--history-column", "COLUMN", "Patterns written as 0110.")
     ] = None,
+    source_column: Annotated[
+        str | None, _option("--source-column", "COLUMN", "Each record's list, with one row per record.")
+    ] = None,
+    unused: common.Unused = None,
     sheet: common.Sheet = None,
+    encoding: common.Encoding = None,
     decimal: common.Decimal = None,
     level: common.Level = LEVEL,
     seed: common.Seed = SEED,
     as_json: common.Json = False,
     out: common.Out = None,
+    overwrite: common.Overwrite = False,
 ) -> None:
     """Estimate a population's size from a table with one column of 1 and 0 for each list."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
-    options["model"] = model or "ctmc"
 
     from popest_jax import multilist
 

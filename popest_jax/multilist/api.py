@@ -1,40 +1,47 @@
 """The entry point: from a table and options to a result."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 from popest_jax.errors import InputError
-from popest_jax.files import PathLike, check_folder
-from popest_jax.multilist.data.overlaps import Observed, read_overlaps
-from popest_jax.multilist.fitting.pipeline import run_plans
-from popest_jax.multilist.fitting.plan import Plan
+from popest_jax.files import PathLike
+from popest_jax.multilist.data.columns import Roles
+from popest_jax.multilist.data.overlaps import read_overlaps
+from popest_jax.multilist.data.profiles import UNKNOWN_WORDS
+from popest_jax.multilist.fitting import pipeline
 from popest_jax.multilist.models.base import Model
 from popest_jax.multilist.models.specification import Specification, find_model, specify
 from popest_jax.multilist.models.structure import check_lists
 from popest_jax.multilist.models.terms import parse_terms
-from popest_jax.multilist.options import read_options
+from popest_jax.multilist.options import default_select, read_options
+from popest_jax.multilist.report.averaged import averaged_result
+from popest_jax.multilist.report.classes import classes_result
 from popest_jax.multilist.report.notes import empty_list_notes
-from popest_jax.multilist.report.result import build_result
-from popest_jax.options import LEVEL, SEED, repeated
-from popest_jax.results import Result, provenance
-from popest_jax.runtime import in_float64, preferring_cpu
+from popest_jax.multilist.report.searched import searched_result
+from popest_jax.multilist.report.wording import TABLES
+from popest_jax.options import LEVEL, SEED, check_flag, repeated
+from popest_jax.results import Result, check_folder, provenance
+from popest_jax.runtime import in_float64
 from popest_jax.tables import Data, read_table
 
 Names = str | Sequence[str] | None
 
+_IN_TIME = ("absorbing", "ordered", "exposure", "window")
+
 
 @in_float64
-@preferring_cpu()
 def fit(
     data: Data,
     *,
-    model: str | Model | Sequence[str | Model] = "ctmc",
+    model: str | Model | Sequence[str | Model] | None = None,
     absorbing: Names = None,
     ordered: Any = None,
     term: Any = None,
     exposure: str = "fixed",
     window: Any = None,
+    covariates: str | None = None,
     heterogeneity: str | None = None,
     classes: int = 1,
     select: str | None = None,
@@ -44,19 +51,27 @@ def fit(
     interval: str | None = None,
     replicates: int | None = None,
     diagnostics: bool | None = None,
-    method: str = "mle",
+    method: str | None = None,
     chains: int | None = None,
     draws: int | None = None,
     by: Names = None,
+    pool: bool = False,
+    unknown: Any = None,
+    scheduler: str | Executor | None = None,
     seed: int = SEED,
     level: float = LEVEL,
     lists: Names = None,
+    listed: Any = None,
     count_column: str | None = None,
     id_column: str | None = None,
     history_column: str | None = None,
+    source_column: str | None = None,
+    unused: Names = None,
     sheet: str | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
     out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Result:
     """Estimate the size N of a population from the overlaps of its lists.
 
@@ -64,58 +79,119 @@ def fit(
 
     Args:
         data: a DataFrame or a path, with a column of 1 and 0 for each list, and one row per person or,
-            with a column of counts, per pattern.
-        model: "ctmc" (the chain) or "loglinear". With both, the first is reported and the rest compared.
+            with a column of counts, per pattern. Ids by source, or a column of ids for each list, serve too.
+        model: "ctmc" (the chain, and the default), "loglinear" or a `Model` of your own. With several, the
+            first is reported and the rest compared.
         absorbing: lists after which no other is joined, or "auto" to let the data choose one or none.
         ordered: "A,B" means that nobody joins B without being on A.
         term: "A:B", "A:B:C", "A*B*C" (with the terms below it) or "A->B", always kept in the model.
         exposure: the chain's time at risk: "fixed", "uniform" or "exponential".
         window: "A=0,0.5" or {"A": (0, 0.5)} opens a list for part of the period only.
+        covariates: a formula such as "~ sex + age", which acts on the rates or odds of being listed.
         heterogeneity: "darroch" or "chao", for the log-linear model.
-        classes: latent classes, which differ by one factor in all their rates or odds.
-        select: "none", "forward", "backward", "both", "accelerated", "threshold" or "all". The default is
-            "accelerated", or "none" when terms, heterogeneity or classes are given.
-        criterion: "aic" (the default) or "bic".
+        classes: latent classes, each with its own probability on each list. Beside a `select`, terms, or
+            anything about time, they differ by one factor in all their rates or odds.
+        select: "auto" weighs heterogeneity and dependence together. "none" fits the model as given, and is
+            the default with terms, heterogeneity or classes. The searches are "accelerated", "forward",
+            "backward", "both", "threshold" and "all".
+        criterion: for a search, "aic" (the default) or "bic".
         max_order: the most lists in a term that a search adds; 2 by default.
-        directed: let the search add directed terms.
-        interval: "bootstrap" (the default after a search), "profile" (the default otherwise) or "none".
+        directed: let a search add directed terms.
+        interval: "bootstrap" (the default after a search), "profile" (for a given model) or "none".
         replicates: of the bootstrap; 1,000 by default.
         diagnostics: run the checks that need further fits. By default they run unless they would be slow.
         method: "mle", or "nuts" to sample one given model with `chains` and `draws`.
-        by: columns whose groups are fitted apart, and then totalled.
+        by: columns whose strata each get an estimate, with their total.
+        pool: let the strata share what they can about the lists.
+        unknown: codes that mean "not known" in a `by` column or a covariate, as an empty cell does.
+        scheduler: a Dask scheduler's address, or an executor, on which to fit the strata.
         lists: the lists' columns (`--list`). Like the other columns, needed only if they cannot be told.
+        listed: the values that mean "on the list" if they are not the usual ones, or "any".
+        source_column: with a row for each record, the list that it is from.
+        unused: columns to set aside.
         out: a folder for `result.json`, the tables and `report.html`.
+        overwrite: replace files there that this product did not write, or that have changed since.
+
+    Returns:
+        The estimate `N`, with tables such as `completeness`, `uncertainty` and, with `by`, `strata`.
 
     Raises:
         InputError: the data or an option is wrong.
         EstimationError: the data support no estimate.
     """
-    given = {
-        name: value for name, value in locals().items() if name not in ("data", "out") and value is not None
-    }
-    check_folder(out)
-    table = read_table(data, sheet=sheet, decimal=decimal)
-    by = repeated(by)
-    observed = read_overlaps(table, repeated(lists), count_column, id_column, history_column, by)
-    absorbing, auto = _absorbing(absorbing, observed.lists)
+    given = _given(locals())
+    overwrite = check_flag("--overwrite", overwrite)
+    check_folder(out, TABLES, overwrite=overwrite, inputs=[data])
+    equations = list(dict.fromkeys(map(find_model, repeated(model) or ["ctmc"])))
+
+    table = read_table(data, sheet=sheet, decimal=decimal, encoding=encoding, unused=repeated(unused))
+    codes, marks = ([str(value).strip().lower() for value in repeated(part)] for part in (unknown, listed))
+    roles = Roles(
+        repeated(lists),
+        count_column,
+        id_column,
+        history_column,
+        source_column,
+        repeated(by),
+        listed=tuple(marks),
+    )
+    shares_out = default_select(given, equations) == "auto" or "covariates" in given or "pool" in given
+    observed = read_overlaps(
+        table, roles, covariates, codes, UNKNOWN_WORDS if shares_out and "" not in codes else ()
+    )
+    check_lists(observed.whole, observed.lists)
+    used, empty = (
+        observed.whole.without_empty_lists(observed.lists)[0],
+        observed.whole.empty_lists(observed.lists),
+    )
+    absorbing, choose_absorbing = _absorbing(absorbing, observed.lists)
+    options = read_options(
+        given, equations, len(used), bool(observed.profiles.is_complete.all()), choose_absorbing
+    )
+
+    recorded = (
+        given
+        | {"model": [each.name for each in equations]}
+        | ({"scheduler": str(scheduler)} if scheduler else {})
+    )
+    fields = {"read": observed.read, "columns": observed.columns, "provenance": provenance(table, recorded)}
+    notes = [*observed.notes, *empty_list_notes(empty)]
+    if options.route == "classes":
+        observed = observed.over(used)
+        found = pipeline.sample_latent_classes(observed, options)
+        return classes_result(found, observed, options, notes, **fields).write(out, overwrite)
+
     structure = {"absorbing": absorbing, "ordered": ordered, "exposure": exposure, "window": window}
-    variation = {"heterogeneity": heterogeneity, "classes": classes}
-    models = _models(model, observed.lists, repeated(term), structure | variation)
-    if len(models) > 1 and str(method).lower() == "nuts":
-        raise InputError("--method nuts samples one model. Give --model once.")
-    observed, models = _without_empty_lists(observed, models)
-    choice = {"select": select, "criterion": criterion, "max_order": max_order}
-    spread = {"interval": interval, "replicates": replicates, "level": level, "diagnostics": diagnostics}
-    sampling = {"method": method, "chains": chains, "draws": draws, "seed": seed}
-    # Beside a chain, a log-linear model goes without what needs time.
-    richest = next((each for each in models if each.in_time), models[0])
-    richest = dataclasses.replace(richest, heterogeneity=heterogeneity and heterogeneity.lower())
-    options = read_options(richest, auto=auto, directed=directed, **choice, **spread, **sampling)  # pyright: ignore
-    undirected = dataclasses.replace(options, scope=options.scope._replace(directed=False))
-    plans = [Plan.of(each, options if each.in_time else undirected, observed) for each in models]
-    given["model"] = [each.equations.name for each in models]
-    outcomes, notes = run_plans(plans, observed)
-    return build_result(plans[0], outcomes, bool(by), notes, provenance(table, given)).write(out)
+    structure |= {"heterogeneity": heterogeneity, "classes": classes}
+    models = [each.without(empty).compact() for each in _models(equations, observed.lists, term, structure)]
+    observed = observed.over(used)
+    if options.route == "average":
+        may_switch = not any(name in given for name in ("model", "term", *_IN_TIME))
+        return averaged_result(
+            pipeline.average(models, observed, options, may_switch), notes, **fields
+        ).write(out, overwrite)
+    outcomes, more = pipeline.search(models, observed, options)
+    return searched_result(outcomes, models[0], observed, options, [*notes, *more], **fields).write(
+        out, overwrite
+    )
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and not (isinstance(value, list | tuple | dict) and not value)
+
+
+def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that ask for something."""
+    given = {
+        name: value
+        for name, value in keywords.items()
+        if name not in ("data", "out", "overwrite") and _is_given(value)
+    }
+    for flag in ("directed", "pool", "diagnostics"):
+        if flag in given:
+            given[flag] = check_flag(f"--{flag}", given[flag])
+    idle = {"directed": False, "pool": False, "classes": 1, "exposure": "fixed"}
+    return {name: value for name, value in given.items() if name not in idle or value != idle[name]}
 
 
 def _absorbing(names: Names, lists: Sequence[str]) -> tuple[tuple[str, ...], bool]:
@@ -128,32 +204,18 @@ def _absorbing(names: Names, lists: Sequence[str]) -> tuple[tuple[str, ...], boo
     return (), True
 
 
-def _models(given: Any, lists: Sequence[str], terms: Any, options: dict[str, Any]) -> list[Specification]:
+def _models(
+    models: Sequence[Model], lists: Sequence[str], terms: Any, options: dict[str, Any]
+) -> list[Specification]:
     """The model to report, and then any to compare it with, each with the options that it can take."""
-    models = list(dict.fromkeys(map(find_model, repeated(given) or ["ctmc"])))
     if len({model.in_time for model in models}) < 2:
         return [specify(model, lists, term=terms, **options) for model in models]
-    found, timeless = [], {**options, "exposure": "fixed", "window": None}
+    timeless: dict[str, Any] = options | {"exposure": "fixed", "window": None}
+    found = []
     for model in models:
         if model.in_time:
             found.append(specify(model, lists, term=terms, **options | {"heterogeneity": None}))
             continue
-        undirected = [term.lists for term in parse_terms(terms, lists)]
-        forced = specify(model, lists, term=undirected, **timeless)
+        forced = specify(model, lists, term=[term.lists for term in parse_terms(terms, lists)], **timeless)
         found += [forced, dataclasses.replace(forced, absorbing=())] if forced.absorbing else [forced]
     return found
-
-
-def _without_empty_lists(
-    observed: Observed, models: list[Specification]
-) -> tuple[Observed, list[Specification]]:
-    empty = observed.whole.empty_lists(observed.lists)
-    models = [model.without(empty) for model in models]
-    check_lists(observed.whole, models[0])
-    if not empty:
-        return observed, models
-    used = models[0].used
-    positions = [observed.lists.index(name) for name in used]
-    groups = {name: part.over(positions) for name, part in observed.groups.items()}
-    notes = (*observed.notes, *empty_list_notes(models[0]))
-    return Observed(used, groups, notes), [model.compact() for model in models]

@@ -15,7 +15,7 @@ _STORY = (
 
 def run(seed: int) -> tuple[str, Result, pd.DataFrame]:
     simulation = simulate(1000, rate=_RATES, absorbing="death", seed=seed)
-    chain = fit(simulation.data, absorbing="death", replicates=400, seed=seed)
+    chain = fit(simulation.data, absorbing="death", seed=seed)
     loglinear = fit(simulation.data, model="loglinear", select="none", diagnostics=False)
     sizes = {"N, chain": chain.estimates["N"], "N, log-linear": loglinear.estimates["N"]}
     rows = [

@@ -10,6 +10,7 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float
 
 from popest_jax.errors import InputError
+from popest_jax.multilist.data.columns import Roles
 from popest_jax.multilist.data.overlaps import read_overlaps
 from popest_jax.multilist.data.patterns import Patterns
 from popest_jax.multilist.models.base import Model
@@ -44,12 +45,18 @@ class Likelihood(eqx.Module):
         """Each cell's lists: bit j stands for list j. The first cell is that of the unseen."""
         return self.kernel.patterns
 
-    def prepare(self, data: Data, **columns: Any) -> Counts:
-        """Read a table into the `data` of `log_likelihood`. `columns` are named as in `fit`."""
+    def prepare(
+        self,
+        data: Data,
+        count_column: str | None = None,
+        id_column: str | None = None,
+        history_column: str | None = None,
+    ) -> Counts:
+        """Read a table into the `data` of `log_likelihood`. Its columns are found or named as in `fit`."""
         model, problem = self.specification, build_problem(self.specification)
         table = read_table(data)
-        named = () if columns.get("history_column") else [table.column(name) for name in model.lists]
-        observed = read_overlaps(table, lists=named, **columns)
+        named = () if history_column else tuple(table.column(name) for name in model.lists)
+        observed = read_overlaps(table, Roles(named, count_column, id_column, history_column))
         if len(observed.lists) != len(model.lists):
             raise InputError(
                 f"The model has {len(model.lists)} lists, and {table.name} {len(observed.lists)}."

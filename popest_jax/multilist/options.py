@@ -1,109 +1,171 @@
 """How a model is chosen and its uncertainty measured: the defaults, and the options that clash."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, Literal
 
 from popest_jax import options
 from popest_jax.errors import InputError
-from popest_jax.multilist.data.patterns import MAX_LISTS
-from popest_jax.multilist.models.specification import Specification
+from popest_jax.multilist.models.base import Model
+from popest_jax.multilist.models.classes import MAX_LATENT_CLASSES
+from popest_jax.multilist.models.specification import MAX_MODEL_LISTS
 from popest_jax.multilist.solvers.problem import Scope
-from popest_jax.options import refuse
+from popest_jax.options import check_choice, check_count, refuse
 
 REPLICATES = 1000
-SEARCHES = ("none", "forward", "backward", "both", "accelerated", "threshold", "all")
+SELECTIONS = ("auto", "none", "forward", "backward", "both", "accelerated", "threshold", "all")
+
+Route = Literal["average", "search", "classes"]
+
+_OF_A_SEARCH = ("criterion", "max_order", "directed", "replicates")
+_OF_A_MODEL = ("term", "heterogeneity", "absorbing", "ordered", "window", "exposure")
+_OF_A_REGRESSION = ("covariates", "pool", "unknown")
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """`auto` lets the data choose the absorbing list. `diagnostics` of None runs those that are quick."""
+    """The checked options.
 
+    Attributes:
+        route: "average" is Laplace's method, for `auto` and for covariates, pooling and unknown values.
+            "search" is maximum likelihood under a given or a chosen model, and "classes" the latent classes.
+        choose_absorbing: whether the data choose the absorbing list.
+        diagnostics: None runs those that are quick.
+    """
+
+    route: Route
     select: str
     criterion: str
     scope: Scope
-    auto: bool
+    choose_absorbing: bool
     interval: str
     replicates: int
     diagnostics: bool | None
     method: str
     chains: int
     draws: int
+    latent_classes: int
+    pool: bool
     level: float
     seed: int
+    scheduler: str | Executor | None
+
+
+def _named(given: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {f"--{name.replace('_', '-')}": given[name] for name in names if name in given}
+
+
+def default_select(given: Mapping[str, Any], models: Sequence[Model]) -> str:
+    """`given` holds the keywords of `fit` that differ from doing nothing."""
+    if "select" in given:
+        return check_choice("--select", given["select"], SELECTIONS)
+    if (
+        _named(given, ("term", "heterogeneity", "classes"))
+        or _method(given) == "nuts"
+        or models[0].parameters
+    ):
+        return "none"
+    is_search = _named(given, _OF_A_SEARCH) or str(given.get("interval", "none")).lower() != "none"
+    return "accelerated" if is_search and not _named(given, _OF_A_REGRESSION) else "auto"
+
+
+def _method(given: Mapping[str, Any]) -> str | None:
+    return check_choice("--method", given["method"], ("mle", "nuts")) if "method" in given else None
+
+
+def has_latent_classes(given: Mapping[str, Any], models: Sequence[Model]) -> bool:
+    """Classes of independent lists, with nothing else asked, each have their own probability on each list."""
+    others = _named(given, ("select", *_OF_A_SEARCH, *_OF_A_MODEL, "covariates", "pool"))
+    is_plain = (
+        len(models) == 1 and not models[0].parameters and str(given.get("interval", "none")).lower() == "none"
+    )
+    return "classes" in given and is_plain and not others and _method(given) != "mle"
 
 
 def read_options(
-    model: Specification,
-    *,
-    auto: bool,
-    select: str | None,
-    criterion: str | None,
-    max_order: int | None,
-    directed: bool,
-    interval: str | None,
-    replicates: int | None,
-    diagnostics: bool | None,
-    method: str,
-    chains: int | None,
-    draws: int | None,
-    level: float,
-    seed: int,
+    given: Mapping[str, Any], models: Sequence[Model], n_lists: int, is_complete: bool, choose_absorbing: bool
 ) -> Options:
-    method = options.check_choice("--method", method, ("mle", "nuts"))
-    is_given = (
-        model.terms
-        or model.heterogeneity
-        or model.classes > 1
-        or model.equations.parameters
-        or method == "nuts"
+    """`is_complete` says whether everyone's stratum and covariates are known."""
+    select, method, classes = default_select(given, models), _method(given) or "mle", 0
+    interval = (
+        check_choice("--interval", given["interval"], ("profile", "bootstrap", "none"))
+        if "interval" in given
+        else None
     )
-    select = options.check_choice("--select", select or ("none" if is_given else "accelerated"), SEARCHES)
-    if method == "nuts":
-        choosing = {f"--select {select}": select != "none", "--absorbing auto": auto}
+    if "by" not in given:
+        refuse(_named(given, ("pool", "scheduler")), "is for strata, and there is no --by")
+    route: Route = "search"
+    if has_latent_classes(given, models):
+        route, method = "classes", "nuts"
+        classes = check_count("--classes", given["classes"], 2, MAX_LATENT_CLASSES)
+        if not is_complete:
+            raise InputError(
+                "Some people's stratum is unknown, which --classes cannot share out. Leave it out, or --by."
+            )
+    elif select == "auto" or _named(given, _OF_A_REGRESSION[:2]) or not is_complete:
+        route = "average"
+        _check_average(given, select, interval)
+    elif method == "nuts":
+        choosing = {f"--select {select}": select != "none", "--absorbing auto": choose_absorbing}
         refuse(choosing, "cannot go with --method nuts, which samples one given model")
-        intervals = {"--interval": interval, "--replicates": replicates}
-        refuse(intervals, "is for --method mle; with nuts the interval is the posterior's")
-        bounded = {"--heterogeneity chao": model.heterogeneity == "chao"}
-        refuse(bounded, "gives a lower bound, which has no posterior, so it needs --method mle")
-    else:
-        refuse({"--chains": chains, "--draws": draws}, "is for --method nuts")
-    scope = _scope(model, select, criterion, max_order, directed)
+        refuse(
+            _named(given, ("interval", "replicates")),
+            "is for --method mle; with nuts the interval is the posterior's",
+        )
+        is_bound = str(given.get("heterogeneity")).lower() == "chao"
+        refuse({"--heterogeneity chao": is_bound}, "gives a lower bound, which has no posterior to sample")
+        refuse({"A second --model": len(models) > 1}, "cannot go with --method nuts, which samples one")
+    if method != "nuts":
+        refuse(_named(given, ("chains", "draws")), "is for --method nuts")
 
     # Two lists leave no term to choose.
-    has_choice = auto or (select != "none" and len(model.used) > 2)
-    usual = "posterior" if method == "nuts" else "bootstrap" if has_choice or replicates else "profile"
-    if interval is not None:
-        usual = options.check_choice("--interval", interval, ("profile", "bootstrap", "none"))
-    if usual != "bootstrap":
-        refuse({"--replicates": replicates}, "is for --interval bootstrap")
-    replicates = REPLICATES if replicates is None else replicates
+    has_choice = choose_absorbing or (select != "none" and n_lists > 2)
+    usual = "bootstrap" if has_choice or "replicates" in given else "profile"
+    interval = interval or ("posterior" if method == "nuts" else "laplace" if route == "average" else usual)
+    if interval != "bootstrap":
+        refuse(_named(given, ["replicates"]), "is for --interval bootstrap")
     return Options(
+        route,
         select,
-        options.check_choice("--criterion", criterion or "aic", ("aic", "bic")),
-        scope,
-        auto,
-        usual,
-        options.check_count("--replicates", replicates, 2, options.MAX_REPLICATES),
-        diagnostics,
+        check_choice("--criterion", given.get("criterion", "aic"), ("aic", "bic")),
+        _scope(given, select, models),
+        choose_absorbing,
+        interval,
+        check_count("--replicates", given.get("replicates", REPLICATES), 2, options.MAX_REPLICATES),
+        given.get("diagnostics"),
         method,
-        *options.check_sampling(
-            options.CHAINS if chains is None else chains, options.DRAWS if draws is None else draws
-        ),
-        options.check_level(level),
-        options.check_seed(seed),
+        *options.check_sampling(given.get("chains", options.CHAINS), given.get("draws", options.DRAWS)),
+        classes,
+        "pool" in given,
+        options.check_level(given["level"]),
+        options.check_seed(given["seed"]),
+        given.get("scheduler"),
     )
 
 
-def _scope(
-    model: Specification, select: str, criterion: str | None, max_order: int | None, directed: bool
-) -> Scope:
-    if select == "none":
-        searching = {"--criterion": criterion, "--max-order": max_order, "--directed": directed}
-        refuse(searching, "guides a search, such as --select accelerated, and none is run")
+def _check_average(given: Mapping[str, Any], select: str, interval: str | None) -> None:
+    needs = _named(given, _OF_A_REGRESSION[:2])
+    subject = "--select auto" if select == "auto" and not needs else next(iter(needs), "an unknown stratum")
+    clashing = {
+        f"--select {select}": select not in ("auto", "none"),
+        f"--interval {interval}": interval not in (None, "none"),
+        "--method nuts": _method(given) == "nuts",
+    }
+    clashing |= _named(given, (*_OF_A_SEARCH, "heterogeneity", "classes"))
+    refuse(clashing, f"cannot go with {subject}")
+
+
+def _scope(given: Mapping[str, Any], select: str, models: Sequence[Model]) -> Scope:
+    if select in ("none", "auto"):
+        refuse(
+            _named(given, _OF_A_SEARCH[:3]), "guides a search, such as --select accelerated, and none is run"
+        )
         return Scope()
-    order = options.check_count("--max-order", 2 if max_order is None else max_order, 1, MAX_LISTS)
+    order = check_count("--max-order", given.get("max_order", 2), 1, MAX_MODEL_LISTS)
     if select == "threshold":
-        beyond = {"--max-order": order != 2, "--directed": directed}
+        beyond = {"--max-order": order != 2, "--directed": given.get("directed")}
         refuse(beyond, "cannot go with --select threshold, which tests pairs' overlaps")
-    if directed and not model.in_time:
+    if "directed" in given and not any(model.in_time for model in models):
         raise InputError("--directed needs time, which a log-linear model lacks. Use --model ctmc.")
-    return Scope(order, bool(directed))
+    return Scope(order, "directed" in given)

@@ -80,7 +80,7 @@ def test_the_threshold_search_passes_over_an_infinite_term_as_sparsemse_does(tab
     # Everyone on C is on A too, so A:C is infinite, though N is not.
     data, options = table(A=60, B=200, AB=6, AC=9, ABC=1), {"model": "loglinear", "interval": "none"}
     assert multilist.fit(data, term="A:C", **options).estimates["N"].estimate < 5000
-    assert "A:C" in multilist.fit(data, **options).model["terms"]
+    assert "A:C" in multilist.fit(data, select="accelerated", **options).model["terms"]
     assert "A:C" not in multilist.fit(data, select="threshold", **options).model["terms"]
 
 

@@ -38,7 +38,7 @@ def test_every_layout_is_the_same_table(three, tmp_path):
 def test_options_name_the_columns(three):
     unusual = three.rename(columns={"count": "Anzahl"}).assign(female=[0, 1] * 3 + [0])
     with pytest.raises(InputError, match=r"'Anzahl'.*--count-column"):
-        size(unusual)
+        size(unusual, unused="female")
     assert size(unusual, count_column="anzahl", lists=list("ABC")) == pytest.approx(size(three))
 
 
@@ -87,7 +87,7 @@ def test_an_empty_list_is_left_out_with_a_note(three):
 
 
 def test_two_lists(table):
-    found = multilist.fit(table(A=400, B=200, AB=600))
+    found = multilist.fit(table(A=400, B=200, AB=600), select="none")
     assert found.estimates["N"].estimate == pytest.approx(1333.33, abs=0.01)
     assert any("independence cannot be tested" in note for note in found.notes)
     sensitivity = found.tables["sensitivity"].set_index("odds_ratio")
@@ -131,11 +131,10 @@ def test_awkward_names_work_in_terms_and_stay_text(three, tmp_path):
         (lambda data: data.assign(A=[0, 0, 0, 1, 1, 0, 1]), "on no list"),
         (lambda data: data.assign(count=[1, 2, 3, None, 5, 6, 7]), "empty in row 4"),
         (lambda data: data.assign(count=[1, 2, 3, -4, 5, 6, 7]), "negative"),
-        (lambda data: data.assign(count=["1", "2", "3", "<0", "5", "6", "7"]), "holds no count"),
+        (lambda data: data.assign(count=["1", "2", "3", "<0", "5", "6", "7"]), "'<0'"),
         (lambda data: data.assign(count=["1", "2", "3", "<9999", "5", "6", "7"]), "limit"),
         (lambda data: data.assign(id=list("abcdeff")).drop(columns="count"), "repeats"),
         (lambda data: data[["A", "count"]], "1 list"),
-        (lambda data: data.assign(**{f"L{number}": 1 for number in range(18)}), "21 lists"),
     ],
 )
 def test_bad_tables_are_refused(three, change, message):
@@ -172,6 +171,13 @@ def test_bad_tables_are_refused(three, change, message):
         ({"method": "nuts", "absorbing": "auto"}, "one given model"),
         ({"method": "nuts", "interval": "profile"}, "--interval"),
         ({"by": "region"}, "Unknown column"),
+        ({"pool": True}, "--pool.*--by"),
+        ({"pool": "perhaps"}, "True or False"),
+        ({"unknown": "99"}, "no --by column or covariate"),
+        ({"covariates": "~ age"}, "Unknown column"),
+        ({"select": "auto", "replicates": 100}, "--replicates"),
+        ({"select": "auto", "method": "nuts"}, "--method nuts"),
+        ({"classes": 50}, "--classes"),
     ],
 )
 def test_bad_options_are_refused(three, options, message):
@@ -188,4 +194,8 @@ def test_searches_and_chains_past_their_limits_are_refused():
     with pytest.raises(InputError, match="--max-order"):
         multilist.fit(nested(12), max_order=6)
     with pytest.raises(InputError, match="--model loglinear"):
-        multilist.fit(nested(18))
+        multilist.fit(nested(18), model="ctmc")
+    with pytest.raises(InputError, match=r"21 lists.*--classes"):
+        multilist.fit(nested(21))
+    with pytest.raises(InputError, match="61 lists"):
+        multilist.fit(nested(61), classes=2)

@@ -72,3 +72,9 @@ def test_eighteen_occasions_with_an_empty_one(public):
     assert found.estimates["N"].estimate == pytest.approx(96.0, abs=0.5)
     assert len(found.model["lists"]) == 17
     assert any("Nobody is on" in note for note in found.notes)
+
+
+def test_the_note_on_close_models_covers_those_that_the_search_never_met(public):
+    women = pd.read_csv(public("brighton_pwid")).query("sex == 'female' and age == '30_44'")
+    found = multilist.fit(women, select="accelerated", interval="none", diagnostics=False)
+    assert any("from 199.4 to 696.9 over all" in note for note in found.notes)

@@ -1,5 +1,6 @@
 import pickle
 
+import arviz_stats
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +8,7 @@ from matplotlib import pyplot
 
 from popest_jax import EstimationError, multilist
 from popest_jax.multilist import demo
-from popest_jax.multilist.fitting import pipeline
+from popest_jax.multilist.fitting import searching
 
 
 @pytest.fixture
@@ -83,6 +84,8 @@ def test_a_failed_stratum_leaves_the_others_and_no_total(strata, table, tmp_path
     assert "more than one list" in outcome.json["groups"]["east"]["error"]
     assert outcome.json["groups"]["north"]["estimates"]["N"]["estimate"] > 369
     assert outcome.json["estimates"] == {}
+    assert "--unknown" in outcome.err
+    assert "--pool" in outcome.err
 
 
 @pytest.mark.parametrize("model", ["ctmc", "loglinear"])
@@ -96,6 +99,10 @@ def test_the_posterior_agrees_with_the_profile(three, model):
     assert size.r_hat < 1.01
     assert size.ess > 400
     assert found.posterior["N"].shape == (4, 1000)
+    tree = found.to_datatree()
+    assert tree["observed_data"]["counts"].sum() == data["count"].sum()
+    chances = arviz_stats.loo_pit(tree)["counts"]
+    assert ((chances >= 0) & (chances <= 1)).all()
 
 
 def test_sampled_strata_add_their_draws_and_a_model_without_an_estimate_is_not_sampled(three, table):
@@ -124,10 +131,10 @@ def test_a_long_wait_is_announced_before_any_fit(monkeypatch, capsys):
     def serve(requests):
         raise Started
 
-    monkeypatch.setattr(pipeline, "serve", serve)
+    monkeypatch.setattr(searching, "serve", serve)
     data = pd.DataFrame(np.random.default_rng(0).random((500, 13)) < 0.4).add_prefix("L")
     with pytest.raises(Started):
-        multilist.fit(data[data.any(axis=1)])
+        multilist.fit(data[data.any(axis=1)], select="accelerated")
     assert "Expected time" in capsys.readouterr().err
 
 

@@ -32,7 +32,7 @@ def test_the_trace_shows_each_step(dependent):
 def test_no_neighbour_beats_the_accelerated_choice(model):
     for seed in range(12):
         data = multilist.simulate(300, term={"A:B": 0.5}, seed=seed).data
-        models = multilist.fit(data, model=model, interval="none").tables["models"]
+        models = multilist.fit(data, model=model, select="accelerated", interval="none").tables["models"]
         assert len(models) >= 7
         assert models["difference"].min() == 0
 
@@ -67,7 +67,9 @@ def test_all_directed_models_are_distinct(three):
 
 @pytest.mark.parametrize("absorbing", [[], ["D"], ["B"]])
 def test_the_data_choose_the_absorbing_list(absorbing):
-    found = multilist.fit(multilist.simulate(3000, absorbing=absorbing).data, absorbing="auto", **QUICK)
+    found = multilist.fit(
+        multilist.simulate(3000, absorbing=absorbing).data, absorbing="auto", select="accelerated", **QUICK
+    )
     evidence = found.tables["absorbing_evidence"]
     assert found.model["absorbing"] == absorbing
     assert set(evidence["absorbing"]) == {"(none)", "A", "B", "C", "D"}
@@ -88,7 +90,7 @@ def test_the_comparison_shows_the_bias_of_ignoring_an_absorbing_list():
 def test_latent_classes_remove_the_bias_of_heterogeneity(model):
     data = multilist.simulate(1_000_000, model=model, class_factor=[0.5, 3]).data
     assert multilist.fit(data, model=model, select="none", **QUICK).estimates["N"].estimate < 900_000
-    size = multilist.fit(data, model=model, classes=2, diagnostics=False).estimates["N"]
+    size = multilist.fit(data, model=model, classes=2, method="mle", diagnostics=False).estimates["N"]
     assert size.lower < size.estimate < size.upper
     assert size.estimate == pytest.approx(1_000_000, rel=0.03)
 
@@ -96,7 +98,10 @@ def test_latent_classes_remove_the_bias_of_heterogeneity(model):
 def test_classes_that_the_data_do_not_need_collapse_into_one():
     pairs = {f"{a}:{b}": -0.2 for a, b in ["AB", "AC", "AD", "BC", "BD", "CD"]}
     data = multilist.simulate(100_000, term=pairs).data
-    plain, mixed = multilist.fit(data, select="none", **QUICK), multilist.fit(data, classes=2, **QUICK)
+    plain, mixed = (
+        multilist.fit(data, select="none", **QUICK),
+        multilist.fit(data, classes=2, select="none", **QUICK),
+    )
     assert mixed.estimates["N"].estimate == pytest.approx(plain.estimates["N"].estimate)
     assert any("Fewer than 2 classes" in note for note in mixed.notes)
 

@@ -1,80 +1,131 @@
-"""Which columns of a table are the lists, the counts and the people's ids."""
+"""Which columns of a table are the lists, the counts and the people's ids, and which layout they are in."""
 
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from popest_jax.errors import InputError, first_few
+from popest_jax.formulas.variables import read_flags
 from popest_jax.tables import Table, name_key
+from popest_jax.tables.roles import (
+    UNUSED,
+    Doubt,
+    account,
+    could_be_count,
+    describes_person,
+    is_id,
+    words_of,
+)
+
+ANY = "any"
 
 _COUNT_NAMES = ("count", "counts", "freq", "frequency", "n")
 _HISTORY_NAMES = ("history", "capture_history", "ch", "pattern")
 _ID_NAMES = ("id", "person_id", "person", "pid", "individual", "case_id", "patient_id", "record_id")
+_SOURCE_NAMES = (
+    "source",
+    "list",
+    "register",
+    "registry",
+    "dataset",
+    "data_source",
+    "source_name",
+    "list_name",
+)
+_LIST_PREFIXES = ("in", "on", "list", "source", "seen")
+_PLAIN = ("0", "1", "yes", "no", "true", "false", "x")
 
 
 class Roles(NamedTuple):
-    """The lists are either columns, or the digits of one `history` column."""
+    """The columns that the options name or, from `find_roles`, those that are used.
 
-    lists: tuple[str, ...]
-    history: str | None
-    count: str | None
-    id: str | None
-    notes: tuple[str, ...]
+    The lists are columns of yes and no, columns that `hold_ids`, the digits of a `history`, or the values of
+    a `source`. `listed` are the values that mean yes, where they are not the usual ones.
+    """
+
+    lists: tuple[str, ...] = ()
+    count: str | None = None
+    id: str | None = None
+    history: str | None = None
+    source: str | None = None
+    by: tuple[str, ...] = ()
+    covariates: tuple[str, ...] = ()
+    listed: tuple[str, ...] = ()
+    hold_ids: bool = False
+
+    def by_column(self) -> list[tuple[str, str]]:
+        """Each column that has a role, with that role."""
+        several = {"list": self.lists, "stratum": self.by, "covariate": self.covariates}
+        single = {"count": self.count, "id": self.id, "history": self.history, "source": self.source}
+        found = [(name, role) for role, names in several.items() for name in names]
+        return found + [(name, role) for role, name in single.items() if name is not None]
 
 
-def find_roles(
-    table: Table,
-    lists: Sequence[str],
-    count: str | None,
-    id: str | None,
-    history: str | None,
-    by: Sequence[str],
-) -> Roles:
-    """Complete what the options name from the columns' names and contents."""
-    if lists and history is not None:
-        raise InputError("--list and --history-column both say where the lists are. Use one of them.")
-    lists = [table.column(name) for name in lists]
-    count, id, history = (None if name is None else table.column(name) for name in (count, id, history))
-    named = [*lists, *by, *(name for name in (count, id, history) if name is not None)]
-    if twice := [name for name in named if named.count(name) > 1]:
+def find_roles(table: Table, named: Roles) -> tuple[Roles, dict[str, str]]:
+    """Complete what the options name, and account for every other column. What is doubtful is a question."""
+    places = {"--list": named.lists, "--history-column": named.history, "--source-column": named.source}
+    if len(given := [option for option, value in places.items() if value]) > 1:
+        raise InputError(f"{given[0]} and {given[1]} both say where the lists are. Use one of them.")
+    lists, by, covariates = (
+        tuple(map(table.column, part)) for part in (named.lists, named.by, named.covariates)
+    )
+    count, id, history, source = (name and table.column(name) for name in named[1:5])
+    roles = Roles(lists, count, id, history, source, by, covariates, named.listed)
+    if twice := [name for name, times in Counter(name for name, _ in roles.by_column()).items() if times > 1]:
         raise InputError(f"The options name the column {twice[0]!r} twice. Give each column one role.")
-    spare = [name for name in table.columns if name not in named]
 
-    def claim(found: str | None) -> str | None:
-        if found is not None:
-            spare.remove(found)
-        return found
+    def spare() -> list[str]:
+        return [name for name in table.columns if name not in dict(roles.by_column())]
 
-    count = count or claim(_count_column(table, spare))
-    id = id or claim(_id_column(table, spare))
-    notes = []
-    if not lists and history is None:
-        kinds = {name: table.kind(name) for name in spare}
-        history = claim(_history_column(table, kinds))
-        if history is None:
-            lists = [name for name in spare if kinds[name] == "indicator" or _is_flawed_list(table, name)]
-        spare = [name for name in spare if name not in lists]
-        numeric = [name for name in spare if kinds[name] == "number"]
-        if numeric and count is None and id is None:
-            raise InputError(
-                f"{table.name}: the column {numeric[0]!r} holds numbers, and no column is named count, freq "
-                "or id. If it holds counts, say so with --count-column; if each row is one person, name the "
-                "ids with --id-column or the lists with --list."
-            )
-    if spare:
-        notes.append(
-            f"Not used as lists, and summed over: the columns {first_few(map(repr, spare), limit=10)}."
+    roles = roles._replace(count=count or _count_column(table, spare()))
+    roles = roles._replace(id=id or _id_column(table, spare()))
+    if not given:
+        roles = _with_lists(table, roles, spare())
+    roles = roles._replace(lists=tuple(name for name in table.columns if name in roles.lists))
+    if roles.lists and not (roles.count or roles.id or roles.listed):
+        roles = roles._replace(hold_ids=_hold_ids(table, roles.lists))
+    idle = {}
+    if count is None and roles.count and roles.lists and table.frame.duplicated([*roles.lists, *by]).any():
+        # In a table of people, a column such as `n` often counts something else, like their lists.
+        idle = {roles.count: UNUSED} if _counts_lists(table, roles.count, roles.lists) else {}
+        if idle or (roles.id and name_key(roles.count) == "n"):
+            roles = roles._replace(count=None)
+
+    doubts = []
+    if roles.lists and not given and not roles.hold_ids:
+        every = " ".join(f"--list {shlex.quote(name)}" for name in roles.lists)
+        remedy = f"give --listed {ANY}" if not roles.listed else f"give {every} --list {{column}}"
+        doubts.append(Doubt(_marks_some_rows, "a list that marks its members with a date", remedy))
+    if roles.count is None and not roles.hold_ids:
+        doubts.append(
+            Doubt(could_be_count, "the number of people in each row", "give --count-column {column}")
         )
-    if count is None:
-        notes.append("There is no column of counts, so each row is one person.")
-    if count is None and lists and not set(lists) <= set(named):
-        notes.append(
-            f"Every column of yes and no is taken for a list: {first_few(lists, limit=20)}. If one "
-            "describes the person instead, name the lists with --list."
-        )
-    return Roles(tuple(name for name in table.columns if name in lists), history, count, id, tuple(notes))
+    return roles, account(table, dict(roles.by_column()) | idle, doubts)
+
+
+def _with_lists(table: Table, roles: Roles, spare: list[str]) -> Roles:
+    """Find the lists, when no option says where they are."""
+    flags = [name for name in spare if table.kind(name) == "indicator"]
+    others = [name for name in spare if name not in flags]
+    if history := _history_column(table, others, len(flags)):
+        return roles._replace(history=history)
+    if roles.id and (source := _source_column(table, roles.id, others)):
+        return roles._replace(source=source)
+    lists = flags + [name for name in others if _is_coded_list(table, name, roles.listed)]
+    if len(lists) < 2:
+        # Two values in each of several columns are yes and no in some other code, which reading asks about.
+        values = {name: frozenset(table.spelt(name).spellings) - {""} for name in others if name not in lists}
+        shared = Counter(values.values())
+        lists += [name for name, own in values.items() if len(own) <= 2 and shared[own] > 1]
+    if len(lists) < 2 and not roles.count:
+        marking = [name for name in spare if _never_repeats(table, name) or _marks_some_rows(table, name)]
+        lists = [name for name in spare if name in marking or name in lists]
+    _check_traits(table, lists)
+    return roles._replace(lists=tuple(lists))
 
 
 def _named(spare: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -96,34 +147,111 @@ def _has_yes_and_no(table: Table, name: str) -> bool:
     return table.kind(name) == "indicator" and len(table.text(name).categories) > 1
 
 
+def _counts_lists(table: Table, name: str, lists: Sequence[str]) -> bool:
+    if table.kind(name) != "number" or any(table.kind(each) != "indicator" for each in lists):
+        return False
+    return bool((table.count_ranges(name)[0] == sum(read_flags(table, each)[0] for each in lists)).all())
+
+
 def _id_column(table: Table, spare: Sequence[str]) -> str | None:
-    found = _named(spare, _ID_NAMES)
-    found = [name for name in found if len(table) < 3 or table.kind(name) != "indicator"]
+    found = [name for name in _named(spare, _ID_NAMES) if len(table) < 3 or table.kind(name) != "indicator"]
     if found:
         return found[0]
-    for name in spare:
-        # With far more rows than patterns, values that never repeat are no counts.
-        could_be = re.search(r"[\W_]id$|I[Dd]$", name) or len(table) > 2 ** (len(spare) + 2)
-        if could_be and len(table.text(name).categories) == len(table) > 2:
-            return name
+    distinct = [name for name in spare if is_id(name) and _never_repeats(table, name)]
+    # Several columns of ids are those of the lists.
+    if len(distinct) == 1 and len(table.text(distinct[0]).categories) == len(table) > 2:
+        return distinct[0]
+    repeating = [name for name in spare if is_id(name) and table.kind(name) != "indicator"]
+    return repeating[0] if len(repeating) == 1 and _named(spare, _SOURCE_NAMES) and not distinct else None
+
+
+def _history_column(table: Table, others: Sequence[str], n_flags: int) -> str | None:
+    if named := _named(others, _HISTORY_NAMES):
+        return named[0]
+    found = (name for name in others if table.text(name).categories.str.fullmatch("[01]{2,}").all())
+    return next(found, None) if n_flags < 2 else None
+
+
+def _source_column(table: Table, id: str, others: Sequence[str]) -> str | None:
+    """With a row for each record, people's ids repeat, and a column says which list each is from."""
+    if _never_repeats(table, id):
+        return None
+    if named := _named(others, _SOURCE_NAMES):
+        return named[0]
+    telling = [
+        name
+        for name in others
+        if not table.frame.duplicated([id, name]).mean() > 0.5 * table.frame.duplicated(id).mean()
+    ]
+    if len(table.columns) - len(others) < 4 and telling:
+        best = min(telling, key=lambda name: len(table.spelt(name).spellings))
+        raise InputError(
+            f"{table.name}: the ids in {id!r} repeat, as they do with a row for each record. If {best!r} "
+            f"says which list each is from, give --source-column {shlex.quote(best)}."
+        )
     return None
 
 
-def _history_column(table: Table, kinds: Mapping[str, str]) -> str | None:
-    others = [name for name, kind in kinds.items() if kind != "indicator"]
-    if named := _named(others, _HISTORY_NAMES):
-        return named[0]
-    if len(kinds) - len(others) >= 2:
-        return None
-    return next(
-        (name for name in others if table.text(name).categories.str.fullmatch("[01]{2,}").all()), None
+def _never_repeats(table: Table, name: str) -> bool:
+    """Whether the filled cells differ, as ids do. A list may hold a few people twice."""
+    codes, spellings = table.spelt(name)
+    filled = np.count_nonzero(np.asarray(spellings != "")[codes])
+    return bool(np.count_nonzero(spellings != "") > max(0.97 * filled, 1))
+
+
+def _hold_ids(table: Table, lists: Sequence[str]) -> bool:
+    """Whether each column is a list of ids, which are the same in every list that holds the person."""
+    values = [set(table.spelt(name).spellings) - {"", "NA"} for name in lists]
+    is_varied = (
+        table.kind(name) not in ("indicator", "date") and len(own) > 2
+        for name, own in zip(lists, values, strict=True)
     )
+    if not all(is_varied) or len(set.union(*values)) == sum(map(len, values)):
+        return False
+    filled = [np.count_nonzero(~table.missing(name)) for name in lists]
+    return sum(map(len, values)) > 0.7 * sum(filled)
 
 
-def _is_flawed_list(table: Table, name: str) -> bool:
-    """A column that is mostly yes and no is a list with a slip in it, which must not be passed over."""
-    text = table.text(name)
-    words = text.categories.str.lower()
-    is_plain = np.asarray(words.isin(("0", "1", "yes", "no", "true", "false", "x")))
-    filled = text.codes[np.asarray(words != "")[text.codes]]
-    return is_plain[filled].mean() > 0.6
+def _marks_some_rows(table: Table, name: str) -> bool:
+    """A date for some people and nothing for the rest is how many registers record who is on them."""
+    is_birth = bool({"birth", "born", "dob"} & set(words_of(name)))
+    return table.kind(name) == "date" and bool(table.missing(name).mean() > 0.05) and not is_birth
+
+
+def _is_coded_list(table: Table, name: str, listed: Sequence[str]) -> bool:
+    """A list under `--listed` or else, when it is mostly yes and no, one with a slip that must be seen."""
+    codes, spellings = table.spelt(name)
+    words = spellings.str.lower()
+    if listed and ANY not in listed:
+        return len(spellings) <= len(listed) + 2 and bool(words.isin(listed).any())
+    if listed and _marks_some_rows(table, name):
+        return True
+    return np.asarray(words.isin(_PLAIN))[codes[np.asarray(words != "")[codes]]].mean() > 0.6
+
+
+def _check_traits(table: Table, lists: Sequence[str]) -> None:
+    """Ask about a yes/no column whose name describes the person, or is not named as the lists are."""
+    stems = {name: (words_of(name) or [""])[0] for name in lists}
+    numbered = Counter(stems[name] for name in lists if re.fullmatch(r"[^\W\d_]*[\W_]?\d+", name))
+    marked = Counter(stem for stem in stems.values() if stem in _LIST_PREFIXES)
+    usual = [
+        stem
+        for stem, times in (marked | numbered).items()
+        if times >= max(2 + (stem not in marked), 0.6 * len(lists))
+    ]
+    odd = [name for name in lists if usual and stems[name] not in usual]
+    stated = [name for name in lists if stems[name] in ("is", "has", "was", "had")]
+    traits = [
+        name
+        for name in lists
+        if describes_person(table, name) or name in odd or name in stated != list(lists)
+    ]
+    if traits:
+        aside, every = (
+            " ".join(f"{option} {shlex.quote(name)}" for name in names)
+            for option, names in (("--unused", traits), ("--list", lists))
+        )
+        raise InputError(
+            f"{table.name}: {first_few(map(repr, traits))} seems to describe the person, not a list. "
+            f"If so, give {aside}, or use it as a stratum or a covariate. If it is a list, give {every}."
+        )

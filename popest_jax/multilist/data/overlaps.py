@@ -1,24 +1,27 @@
 """From a table to the number of people with each pattern of lists."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from popest_jax.errors import InputError, first_few
+from popest_jax.errors import EstimationError, InputError, first_few
+from popest_jax.formulas.parsing import Values as ColumnValues
+from popest_jax.formulas.parsing import parse_formula
 from popest_jax.multilist.data.columns import Roles, find_roles
-from popest_jax.multilist.data.patterns import Patterns, check_list_count, keep_lists
-from popest_jax.tables import Table
+from popest_jax.multilist.data.lists import read_memberships
+from popest_jax.multilist.data.patterns import Patterns, keep_lists, members
+from popest_jax.multilist.data.profiles import Profiles, build_profiles, coded_unknown, read_values
+from popest_jax.tables import Table, without_totals
 
 Values = Float[np.ndarray, " cell"]
 
 MAX_RANGE = 500
 MAX_PEOPLE = 1e12
-
-_BELOW = "^(?P<sign><=?|\u2264) *(?P<bound>[0-9]{1,9})$"
-_BETWEEN = "^(?P<low>[0-9]{1,9}) *(?:-|\u2013|to) *(?P<high>[0-9]{1,9})$"
 
 
 class Overlaps(NamedTuple):
@@ -38,115 +41,171 @@ class Overlaps(NamedTuple):
     def over(self, positions: Sequence[int]) -> "Overlaps":
         return Overlaps.summed(keep_lists(self.patterns, positions), self.low, self.span)
 
+    def without_empty_lists(self, lists: Sequence[str]) -> tuple[tuple[str, ...], "Overlaps"]:
+        used = tuple(name for name in lists if name not in self.empty_lists(lists))
+        return used, self.over([list(lists).index(name) for name in used])
+
+    def totals(self, n_lists: int) -> Float[np.ndarray, " list"]:
+        """The number on each list, with a suppressed count at the middle of its range."""
+        return (self.low + self.span / 2) @ members(self.patterns, n_lists)
+
     def empty_lists(self, lists: Sequence[str]) -> list[str]:
         anyone = np.bitwise_or.reduce(self.patterns)
         return [name for bit, name in enumerate(lists) if not anyone >> bit & 1]
 
 
-class Observed(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observed:
+    """All that was read. `absent` gives the lists whose cells are empty throughout each stratum."""
+
     lists: tuple[str, ...]
-    groups: dict[str, Overlaps]
+    profiles: Profiles
+    absent: Int[np.ndarray, " stratum"]
+    read: str
+    columns: dict[str, str]
     notes: tuple[str, ...]
 
-    @property
+    @functools.cached_property
     def whole(self) -> Overlaps:
-        return Overlaps.summed(*(np.concatenate(part) for part in zip(*self.groups.values(), strict=True)))
+        return Overlaps.summed(self.profiles.patterns, self.profiles.low, self.profiles.span)
+
+    @functools.cached_property
+    def groups(self) -> dict[str, Overlaps]:
+        """Those who are surely in each stratum. Without strata there is one, named ""."""
+        people = self.profiles
+        pairs = pd.DataFrame({"record": people.record, "stratum": people.stratum[people.profile]})
+        pairs = pairs.drop_duplicates().drop_duplicates("record", keep=False).sort_values("stratum")
+        edges = np.searchsorted(pairs["stratum"], np.arange(1, len(people.strata)))
+        return {
+            name: Overlaps.summed(people.patterns[rows], people.low[rows], people.span[rows])
+            for name, rows in zip(
+                people.strata.index, np.split(pairs["record"].to_numpy(), edges), strict=True
+            )
+        }
+
+    @property
+    def is_grouped(self) -> bool:
+        return not self.profiles.strata.columns.empty
+
+    def merged(self) -> "Observed":
+        """The same people in one stratum."""
+        people = self.profiles
+        profiles = people._replace(strata=pd.DataFrame(index=[""]), stratum=0 * people.stratum)
+        return dataclasses.replace(self, profiles=profiles, absent=np.zeros(1, int))
+
+    def over(self, lists: Sequence[str]) -> "Observed":
+        """The same people with only these lists, which must hold them all."""
+        positions = [self.lists.index(name) for name in lists]
+        profiles = self.profiles._replace(patterns=keep_lists(self.profiles.patterns, positions))
+        return dataclasses.replace(
+            self, lists=tuple(lists), profiles=profiles, absent=keep_lists(self.absent, positions)
+        )
 
 
 def read_overlaps(
     table: Table,
-    lists: Sequence[str] = (),
-    count_column: str | None = None,
-    id_column: str | None = None,
-    history_column: str | None = None,
-    by: Sequence[str] = (),
+    named: Roles,
+    covariates: str | None = None,
+    unknown: Sequence[str] = (),
+    words: Sequence[str] = (),
 ) -> Observed:
-    """Read one row per person or per pattern. Without `by` there is one group, named ""."""
-    by = [table.column(name) for name in by]
-    layout = find_roles(table, lists, count_column, id_column, history_column, by)
-    names, patterns = _patterns(table, layout)
-    low, span = _counts(table, layout, patterns)
-    groups = table.group_rows(by) if by else {"": np.arange(len(table))}
-    if layout.id is not None and layout.count is None:
-        _check_ids(table, layout.id, by)
-    overlaps = {name: Overlaps.summed(patterns[rows], low[rows], span[rows]) for name, rows in groups.items()}
-    notes = [*table.notes, *layout.notes]
-    if layout.history is not None:
-        notes.append(f"The digits of {layout.history!r} are the lists {names[0]} to {names[-1]}, in order.")
-    if (patterns == 0).any():
+    """Read any layout.
+
+    Args:
+        named: the columns that the options name.
+        covariates: a formula.
+        unknown: codes for a value that is not known, each of which must occur. `words` need not.
+    """
+    formula = None if covariates is None else parse_formula(covariates)
+    variables = dict.fromkeys(name for part in formula.factors for name in part.variables) if formula else {}
+    roles, columns = find_roles(table, named._replace(covariates=tuple(variables)))
+    table = without_totals(table, roles.count) if roles.count else table
+    table, lists, patterns, blanks, layout = read_memberships(table, roles)
+    described = (*roles.by, *roles.covariates)
+    if unfound := [
+        code
+        for code in unknown
+        if code and not any(coded_unknown(table, name, [code]).any() for name in described)
+    ]:
+        raise InputError(f"--unknown {unfound[0]}: no --by column or covariate has that value. Correct it.")
+    by = {name: read_values(table, name, [*unknown, *words], None) for name in roles.by}
+    values = {name: read_values(table, name, [*unknown, *words], formula) for name in roles.covariates}
+    absent = _absent_lists(table, lists, blanks, by)
+    low, span = _counts(table, roles.count, patterns)
+    if roles.id is not None and roles.count is None:
+        _check_ids(table, roles.id, roles.by)
+
+    notes, is_seen = list(table.notes), patterns != 0
+    if not is_seen.any():
+        raise EstimationError("Nobody is on any list. An estimate needs at least two lists that overlap.")
+    if not is_seen.all():
         notes.append("The row of people on no list has no count, and was ignored: that is what is estimated.")
-    if any(np.count_nonzero(part.span) for part in overlaps.values()):
+    rows = pd.DataFrame({"pattern": patterns, "low": low, "span": span})[is_seen]
+    by, values = ({name: part[is_seen] for name, part in each.items()} for each in (by, values))
+    profiles = build_profiles(table, rows, by, values, formula, notes)
+    if span.any():
         notes.append("A suppressed cell enters the likelihood as the probability of its whole range.")
-    if any(_merges(patterns[rows], span[rows]) for rows in groups.values()):
+    if np.count_nonzero(rows["span"]) > np.count_nonzero(profiles.span):
         notes.append("Where a suppressed count was added to another, only the range of their sum is used.")
-    if (widest := max(part.span.max(initial=0) for part in overlaps.values())) > MAX_RANGE:
+    if (widest := profiles.span.max()) > MAX_RANGE:
         raise InputError(
             f"{table.name}: a suppressed count ranges over {widest:,.0f} values, and the limit is "
             f"{MAX_RANGE}. Narrow the range, or fit the strata apart with --by."
         )
     if low.sum() > MAX_PEOPLE:
         raise InputError(f"{table.name} counts more than {MAX_PEOPLE:,.0f} people. Check the counts.")
-    return Observed(names, overlaps, tuple(notes))
+
+    people = f"{low.sum():,.0f}" + f" to {(low + span).sum():,.0f}" * bool(span.any())
+    read = [f"{people} people on {len(lists)} lists ({first_few(lists, limit=8)})", layout]
+    read.append(f"in {len(profiles.strata):,} strata" * bool(by))
+    for name, part in (by | values).items():
+        if (gap := pd.isna(part)).any():
+            read.append(f"{rows['low'][gap].sum():,.0f} with {name} unknown")
+    absent = np.array([absent.get(name, 0) for name in profiles.strata.index])
+    return Observed(lists, profiles, absent, ", ".join(filter(None, read)), columns, tuple(notes))
 
 
-def _merges(patterns: Patterns, span: Values) -> bool:
-    return int(np.count_nonzero(span)) > len(np.unique(patterns[span > 0]))
+def _absent_lists(
+    table: Table, lists: Sequence[str], blanks: Patterns, by: Mapping[str, ColumnValues]
+) -> dict[str, int]:
+    """A list whose cells are empty in the whole of a stratum did not cover it. Any other gap is a fault."""
+    if not blanks.any():
+        return {}
+    names = pd.DataFrame(dict(by), index=range(len(table))).astype(object).fillna("").agg("/".join, axis=1)
+    throughout = pd.Series(blanks).groupby(names).transform(np.bitwise_and.reduce).to_numpy() * bool(by)
+    for bit, name in enumerate(lists):
+        if (wrong := (blanks & ~throughout) >> bit & 1 == 1).any():
+            remedy = "Write 1 or 0. Leave a list empty only throughout a --by stratum that it does not cover."
+            raise table.fault(name, wrong, "is neither yes nor no", remedy)
+    return dict(zip(names, throughout.tolist(), strict=True))
 
 
-def _patterns(table: Table, layout: Roles) -> tuple[tuple[str, ...], Patterns]:
-    if layout.history is None:
-        check_list_count(len(layout.lists), table.name)
-        bits = (table.indicators(name).astype(int) << bit for bit, name in enumerate(layout.lists))
-        return layout.lists, sum(bits, np.zeros(len(table), int))
-    text = table.text(layout.history)
-    length = int(text.categories.str.len().max())
-    if (wrong := ~np.asarray(text.categories.str.fullmatch(f"[01]{{{min(length, 999)}}}"))).any():
-        remedy = "Write one digit for each list, and keep the column as text so that leading zeros stay."
-        raise table.fault(layout.history, wrong[text.codes], f"is not {length} digits of 0 or 1", remedy)
-    check_list_count(length, table.name)
-    patterns = np.array([int(history[::-1], 2) for history in text.categories])
-    return tuple(f"L{number + 1}" for number in range(length)), patterns[text.codes]
-
-
-def _counts(table: Table, layout: Roles, patterns: Patterns) -> tuple[Values, Values]:
+def _counts(table: Table, count: str | None, patterns: Patterns) -> tuple[Values, Values]:
     unseen = patterns == 0
-    if layout.count is None:
+    if count is None:
         if unseen.any():
             rows = first_few(table.frame.index[unseen], int(unseen.sum()))
             raise InputError(
                 f"{table.name}: the person in row {rows} is on no list. Such people are what is estimated: "
-                "remove the rows, or correct them."
+                "remove the rows, or name every list with --list."
             )
         return np.ones(len(table)), np.zeros(len(table))
-    low, high = _ranges(table, layout.count)
-    exact = np.isnan(low)
-    low[exact] = high[exact] = table.take(exact).counts(layout.count) if exact.any() else 0
+    low, high = table.count_ranges(count)
     if (blank := np.isnan(low) & ~unseen).any():
         remedy = "Write the count, 0 for nobody, or a range such as <5 for a suppressed cell."
-        raise table.fault(layout.count, blank, "is empty", remedy)
+        raise table.fault(count, blank, "is empty", remedy)
     if (counted := unseen & (high > 0)).any():
         remedy = "People on no list are what is estimated: remove the row, or leave its count empty."
-        raise table.fault(layout.count, counted, "counts people who are on no list", remedy)
+        raise table.fault(count, counted, "counts people who are on no list", remedy)
     return np.nan_to_num(low), np.nan_to_num(high - low)
-
-
-def _ranges(table: Table, name: str) -> tuple[Values, Values]:
-    """The ends of counts written as `<5`, `<=4` or `1-4`, and NaN elsewhere."""
-    text = table.text(name)
-    spellings = pd.Series(text.categories)
-    below = spellings.str.extract(_BELOW)
-    between = spellings.str.extract(_BETWEEN).to_numpy(float, na_value=np.nan)
-    bound = below["bound"].to_numpy(float, na_value=np.nan) - (below["sign"] == "<").to_numpy()
-    low = np.where(np.isnan(bound), between[:, 0], 0)[text.codes]
-    high = np.where(np.isnan(bound), between[:, 1], bound)[text.codes]
-    if (high < low).any():
-        raise table.fault(name, high < low, "is a range that holds no count", "Write it as <5 or 1-4.")
-    return low, high
 
 
 def _check_ids(table: Table, name: str, by: Sequence[str]) -> None:
     ids = table.text(name)
     keys = pd.DataFrame({position: table.text(column).codes for position, column in enumerate([name, *by])})
     if (again := keys.duplicated().to_numpy() & np.asarray(ids != "")).any():
-        remedy = "Give each person one row, with a 1 for every list that they are on."
+        remedy = (
+            "Give each person one row, with a 1 for every list that they are on. For a row for each record, "
+            "name the column of lists with --source-column."
+        )
         raise table.fault(name, again, "repeats an earlier person", remedy)

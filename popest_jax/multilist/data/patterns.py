@@ -12,7 +12,8 @@ Patterns = Int[np.ndarray, " cell"]
 
 # Stands for every pattern that a lattice leaves out.
 REST = -1
-MAX_LISTS = 20
+# Latent classes take as many lists as a pattern has bits. The other models go through every subset.
+MAX_LISTS = 60
 
 
 class Lattice(NamedTuple):

@@ -16,7 +16,7 @@ from popest_jax.multilist.fitting.intervals import ProfileInterval, bootstrap, p
 from popest_jax.multilist.fitting.plan import Plan
 from popest_jax.multilist.fitting.selection import Selection
 from popest_jax.multilist.fitting.tasks import Task, together
-from popest_jax.multilist.models.structure import check_lists
+from popest_jax.multilist.models.structure import check_lists, check_overlap
 from popest_jax.multilist.solvers.fits import Fits, Request
 from popest_jax.multilist.solvers.problem import MAX_STATES, Mask, Problem, Tally
 from popest_jax.results import Estimate
@@ -43,6 +43,7 @@ class Analysis:
     profile: ProfileInterval | None = None
     replicates: Float[np.ndarray, "replicate 2"] | None = None
     goodness: Goodness | None = None
+    has_every_model: bool = True
     left_out: dict[str, Selection | None] = dataclasses.field(default_factory=dict)
 
     @property
@@ -84,7 +85,7 @@ class Effort(NamedTuple):
         lists, checks = len(plan.model.used), fit * (_FITS_PER_PROFILE + int((~problem.required).sum()))
         if _shows_every_cell(plan):
             checks += diagnostics.USUAL_SIMULATIONS * plan.fit_seconds(whole=True)
-        return cls(estimate, checks + search * lists / (1 + options.auto * lists))
+        return cls(estimate, checks + search * lists / (1 + options.choose_absorbing * lists))
 
 
 def _shows_every_cell(plan: Plan) -> bool:
@@ -125,7 +126,7 @@ def analyse(
 ) -> Task[Analysis]:
     options = plan.options
     model = plan.model.without(overlaps.empty_lists(plan.model.lists))
-    check_lists(overlaps, model)
+    check_lists(overlaps, model.lists)
     problems = plan.problems(model, overlaps)
     analysis = yield from _choose(plan, problems, overlaps)
     found, tally = analysis.found, analysis.found.problem.tally(overlaps)
@@ -141,8 +142,8 @@ def analyse(
         shown = analysis.problem, analysis.tally, analysis.fit
         tasks["goodness"] = diagnostics.goodness_of_fit(*shown, options.seed)
         tasks["left_out"] = diagnostics.without_each_list(plan, found)
-        if options.select in ("accelerated", "threshold", "forward", "backward"):
-            yield from diagnostics.visit_neighbours(found, tally)
+    if options.select not in ("none", "all"):
+        tasks["has_every_model"] = diagnostics.visit_close_models(plan, found, tally, with_diagnostics)
     outcomes = yield from together(tasks.values())
     analysis = dataclasses.replace(analysis, **dict(zip(tasks, outcomes, strict=True)))
     if options.interval == "profile" and analysis.profile and not analysis.profile.settled:
@@ -158,11 +159,7 @@ def _check_estimate(found: Selection, overlaps: Overlaps) -> None:
     if fit.valid:
         return
     model, terms = problem.model, problem.term_names(fit.mask)
-    if not (np.bitwise_count(overlaps.patterns[overlaps.low > 0]) > 1).any():
-        raise EstimationError(
-            "There is no finite estimate of N: nobody is known to be on more than one list, and any larger "
-            "population would explain that better. Check the record linkage, or add a list that overlaps."
-        )
+    check_overlap(overlaps)
     parts = [f"the term{'s' * (len(terms) > 1)} {', '.join(terms)}"] * bool(terms)
     parts += [f"--heterogeneity {model.heterogeneity}"] * bool(model.heterogeneity)
     parts += [f"--classes {model.classes}"] * (model.classes > 1)
@@ -170,6 +167,8 @@ def _check_estimate(found: Selection, overlaps: Overlaps) -> None:
     remedy = (
         "Use a simpler model, or let --select choose one." if parts else "Add a list that overlaps these."
     )
+    if model.classes > 1:
+        remedy = f"Give --classes {model.classes} alone, for classes with priors, or use a simpler model."
     if not fit.exists:
         raise EstimationError(
             f"There is no finite, unique estimate of N under {subject}: the overlaps that would fix it are "

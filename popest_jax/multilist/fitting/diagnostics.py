@@ -9,17 +9,28 @@ from popest_jax.errors import InputError
 from popest_jax.multilist.data.overlaps import Overlaps
 from popest_jax.multilist.fitting.intervals import resampled
 from popest_jax.multilist.fitting.plan import Plan
-from popest_jax.multilist.fitting.search import toggled
-from popest_jax.multilist.fitting.selection import Selection
+from popest_jax.multilist.fitting.selection import (
+    MAX_MODELS,
+    Models,
+    Selection,
+    count_models,
+    hierarchical_models,
+)
 from popest_jax.multilist.fitting.tasks import Task, fit_models, together
 from popest_jax.multilist.solvers import cost
 from popest_jax.multilist.solvers.fits import Fits, poisson_deviance
-from popest_jax.multilist.solvers.problem import Problem, Tally
+from popest_jax.multilist.solvers.problem import Masks, Problem, Tally
 
 # Besag and Clifford's sequential test: simulate until this many tables fit worse than the data, or stop.
 _ENOUGH_WORSE = 20
 _MOST_SIMULATIONS = 499
 USUAL_SIMULATIONS = 80
+
+# Models within this many units of the chosen one's criterion fit about as well.
+ABOUT_AS_WELL = 4.0
+_NEARLY_CLOSE = 2.0
+_ALWAYS_VISITED = 128
+_VISITING_SECONDS = 1.0
 
 
 class Goodness(NamedTuple):
@@ -81,9 +92,37 @@ def without_each_list(plan: Plan, found: Selection) -> Task[dict[str, Selection 
     return dict(zip(names, (yield from together(map(without, names))), strict=True))
 
 
-def visit_neighbours(found: Selection, tally: Tally) -> Task[None]:
-    """Fit the models one term away from the chosen one, which a quick search never did."""
-    problem, fits = found.problem, found.fits
-    tables, terms = np.nonzero(problem.addable(fits.mask) | problem.droppable(fits.mask))
-    if len(terms):
-        found.judge((yield from toggled(found, tally, tables, terms, fits.guess)), tables)
+def visit_close_models(plan: Plan, found: Selection, tally: Tally, is_wanted: bool) -> Task[bool]:
+    """Fit the models that the search never met, and say whether that was all of them.
+
+    Where they are too many, it spreads out from the chosen one through those that are nearly close.
+    """
+    problem, criterion = found.problem, found.fit.criterion(found.criterion)
+    budget = int(_VISITING_SECONDS / plan.fit_seconds()) if is_wanted else _ALWAYS_VISITED
+    most = MAX_MODELS if plan.options.diagnostics else max(budget, _ALWAYS_VISITED)
+    every = count_models(problem, most) <= most
+
+    def visit(masks: Masks) -> Task[None]:
+        for block in np.split(
+            masks, range(cost.fits_in_hand(problem), len(masks), cost.fits_in_hand(problem))
+        ):
+            tables = np.zeros(len(block), int)
+            found.judge((yield from fit_models(problem, tally, block, tables=tables)), tables)
+
+    while is_wanted or every:
+        met = Models.joined(found.visited)
+        near = met.masks[met.criterion <= criterion + ABOUT_AS_WELL + _NEARLY_CLOSE]
+        rows, terms = np.nonzero(problem.addable(near) | problem.droppable(near))
+        wanted = (
+            hierarchical_models(problem)
+            if every
+            else near[rows] ^ np.eye(len(problem.sets), dtype=bool)[terms]
+        )
+        known = {mask.tobytes() for mask in met.masks}
+        new = list({key: mask for mask in wanted if (key := mask.tobytes()) not in known}.values())
+        if new := new if every else new[:budget]:
+            yield from visit(np.array(new))
+        budget -= len(new)
+        if every or not new or budget <= 0:
+            break
+    return every

@@ -1,118 +1,174 @@
-"""Runs the analyses of all groups side by side, and gathers their results."""
+"""From what was read to what was found, by each of the three routes."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+import dataclasses
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
-from popest_jax.errors import EstimationError, PopestError
+from popest_jax.errors import InputError, PopestError
 from popest_jax.inference.groups import run_groups
-from popest_jax.multilist.data.overlaps import Observed, Overlaps
-from popest_jax.multilist.fitting.analysis import Analysis, Effort, analyse
-from popest_jax.multilist.fitting.intervals import tables_in_hand
+from popest_jax.inference.workers import open_workers
+from popest_jax.multilist.data.overlaps import Observed
+from popest_jax.multilist.fitting.analysis import Analysis
+from popest_jax.multilist.fitting.estimation import (
+    Estimation,
+    estimate,
+    with_simpler_models,
+    without_each_list,
+)
 from popest_jax.multilist.fitting.plan import Plan
-from popest_jax.multilist.fitting.tasks import Task, run, together
-from popest_jax.multilist.solvers.batch import serve
-from popest_jax.progress import announce, progress
-from popest_jax.runtime import core_count
+from popest_jax.multilist.fitting.regression import Regression, build_regression
+from popest_jax.multilist.fitting.searching import Outcome, announce_wait, run_searches
+from popest_jax.multilist.models import LogLinearModel
+from popest_jax.multilist.models.specification import Specification
+from popest_jax.multilist.models.structure import check_overlap, contradiction
+from popest_jax.multilist.options import Options
+from popest_jax.multilist.solvers.problem import Scope
+from popest_jax.progress import progress
+from popest_jax.runtime import preferring_cpu
 
 if TYPE_CHECKING:
-    from popest_jax.inference.nuts import Posterior
+    from popest_jax.multilist.fitting.classes import Sampled
+
+Item = TypeVar("Item")
+
+# From so many strata, an accelerator's lanes repay its launches.
+STRATA_FOR_AN_ACCELERATOR = 1000
 
 # In seconds of one core.
-_QUICK_DIAGNOSTICS = 10
-_LONG_WAIT = 60
+_QUICK_DIAGNOSTICS = 3
+_LONGEST_DEFAULT_CHAIN = 40
 
 
-class Outcome(NamedTuple):
-    """One table's analysis under each model, the reported one first."""
+class Averages(NamedTuple):
+    """Each model's estimation, the reported one first. `choice` is the search for an absorbing list."""
 
-    analyses: list[Analysis]
+    estimations: list[Estimation]
+    choice: Analysis | None
     notes: list[str]
-    posterior: "Posterior | None" = None
 
 
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{10 * math.ceil(seconds / 10)} seconds"
-
-
-def _weigh(plans: Sequence[Plan], n_groups: int) -> tuple[bool, list[str]]:
-    """Announce a long wait, and decide whether the diagnostics are run."""
-    options, efforts = plans[0].options, [Effort.of(plan) for plan in plans]
-    checking, fitting = (
-        n_groups * efforts[0].diagnostics,
-        n_groups * sum(effort.estimate for effort in efforts),
-    )
-    is_quick = checking < max(_QUICK_DIAGNOSTICS, fitting / 4)
-    wanted = is_quick if options.diagnostics is None else options.diagnostics
-    seconds = (fitting + wanted * checking) / core_count()
-    if seconds > _LONG_WAIT:
-        is_bootstrap = options.interval == "bootstrap"
-        quicker = "--interval profile, fewer --replicates" if is_bootstrap else "--select none"
-        announce(
-            f"Expected time: roughly {_duration(seconds)}. For a quicker answer use {quicker} or fewer lists."
-        )
-    if wanted or options.diagnostics is False:
-        return wanted, []
-    return False, [
-        "The goodness-of-fit test and the fits without each list would be slow here, and were not run. "
-        "Ask for them with --diagnostics."
+def average(
+    models: Sequence[Specification], observed: Observed, options: Options, may_switch: bool
+) -> Averages:
+    """Laplace's method. With `may_switch`, a chain that would be slow gives way to the log-linear model."""
+    check_overlap(observed.whole)
+    choice = _choose_absorbing(models[0], observed, options) if options.choose_absorbing else None
+    if choice is not None:
+        models = [dataclasses.replace(model, absorbing=choice.problem.model.absorbing) for model in models]
+    first, notes = _affordable(models[0], observed, options, may_switch)
+    regressions = [
+        first,
+        *(build_regression(model, observed, options.select == "auto") for model in models[1:]),
     ]
+    for regression in regressions:
+        if reason := contradiction(
+            observed.whole, regression.model, regression.patterns[regression.possible]
+        ):
+            raise InputError(reason)
+    announce_wait(
+        sum(_seconds(each, observed, options) for each in regressions), "--model loglinear, fewer strata"
+    )
+
+    is_many = len(observed.absent) >= STRATA_FOR_AN_ACCELERATOR
+    with (
+        nullcontext() if is_many else preferring_cpu(),
+        open_workers(options.scheduler) as workers,
+        progress("Fitting") as advance,
+    ):
+        found, *compared = (estimate(each, observed, options, workers, advance) for each in regressions)
+        if not observed.is_grouped:
+            found = with_simpler_models(found, workers) if first.is_auto else found
+            is_quick = len(observed.lists) * _seconds(first, observed, options) < _QUICK_DIAGNOSTICS
+            wanted = is_quick if options.diagnostics is None else options.diagnostics
+            found = without_each_list(found, workers) if wanted and len(observed.lists) > 2 else found
+    return Averages([found, *compared], choice, notes)
 
 
-def _group_task(
-    plans: Sequence[Plan], overlaps: Overlaps, with_diagnostics: bool, advance: Callable[[int], None]
-) -> Task[Outcome | PopestError]:
-    """The first plan's analysis, then those to set beside it. A failure is returned, so the others go on."""
+def _seconds(regression: Regression, observed: Observed, options: Options) -> float:
+    """A guess at one core's time, from the usual number of evaluations that a stratum takes."""
+    is_exact = observed.profiles.is_complete.all() and not observed.profiles.span.any()
+    evaluations = 30 if options.pool else 3 + len(regression.scenarios) * (6 if is_exact else 40)
+    return len(observed.absent) * evaluations * regression.seconds
+
+
+def _affordable(
+    model: Specification, observed: Observed, options: Options, may_switch: bool
+) -> tuple[Regression, list[str]]:
+    build = partial(build_regression, observed=observed, is_auto=options.select == "auto")
+    if not may_switch:
+        return build(model), []
+    note = "With so many lists the chain would be slow, so the model is log-linear. See --model."
+    other = dataclasses.replace(model, equations=LogLinearModel())
     try:
-        analyses, notes = [(yield from analyse(plans[0], overlaps, with_diagnostics, advance))], []
-    except PopestError as error:
-        return error
-    for plan in plans[1:]:
-        try:
-            analyses.append((yield from analyse(plan, overlaps, False, advance)))
-        except EstimationError as error:
-            notes.append(f"Missing from the comparison: a {plan.model.equations.name} model. {error}")
-    advance(plans[0].options.interval != "bootstrap")
-    return Outcome(analyses, notes)
+        regression = build(model)
+    except InputError:  # It has too many states.
+        return build(other), [note]
+    is_slow = _seconds(regression, observed, options) > _LONGEST_DEFAULT_CHAIN and len(model.lists) > 7
+    if is_slow and (quicker := build(other)).seconds < regression.seconds:
+        return quicker, [note]
+    return regression, []
 
 
-def _analyse_groups(
-    plans: Sequence[Plan], observed: Observed, with_diagnostics: bool
-) -> list[Outcome | PopestError]:
-    options, n_groups = plans[0].options, len(observed.groups)
-    is_bootstrap = options.interval == "bootstrap"
-    total = n_groups * len(plans) * options.replicates if is_bootstrap else n_groups if n_groups > 1 else None
-    at_once = max(1, 2 * tables_in_hand(plans[0]) // (min(options.replicates, 512) if is_bootstrap else 8))
-    with progress("Bootstrap" if is_bootstrap else "Fitting", total) as advance:
-        tasks = (_group_task(plans, part, with_diagnostics, advance) for part in observed.groups.values())
-        return run(together(tasks, at_once), serve)
+def _choose_absorbing(model: Specification, observed: Observed, options: Options) -> Analysis:
+    """BIC chooses the absorbing list from the whole table, with a search under each."""
+    quick = {
+        "select": "accelerated",
+        "scope": Scope(2),
+        "interval": "none",
+        "diagnostics": False,
+        "scheduler": None,
+    }
+    outcome = search([model], observed.merged(), dataclasses.replace(options, **quick))[0][""]
+    if isinstance(outcome, PopestError):
+        raise outcome
+    return outcome.analyses[0]
 
 
-def run_plans(
-    plans: Sequence[Plan], observed: Observed
+@preferring_cpu()
+def search(
+    models: Sequence[Specification], observed: Observed, options: Options
 ) -> tuple[dict[str, Outcome | PopestError], list[str]]:
-    """Each group's outcome, and the notes that they share."""
-    options, n_groups = plans[0].options, len(observed.groups)
-    with_diagnostics, skipped = _weigh(plans, n_groups)
-    outcomes = dict(zip(observed.groups, _analyse_groups(plans, observed, with_diagnostics), strict=True))
+    """Maximum likelihood under a given or a chosen model, and then any sampling. Also the shared notes."""
+    undirected = dataclasses.replace(options, scope=options.scope._replace(directed=False))
+    plans = [Plan.of(model, options if model.in_time else undirected, observed) for model in models]
+    outcomes, notes = run_searches(plans, observed)
     if options.method == "nuts":
-        from popest_jax.multilist.fitting.posterior import sample
+        sampled = partial(_with_posterior, len(outcomes) == 1)
+        outcomes = run_groups(
+            sampled, _seeded(outcomes, options), label="Sampling", scheduler=options.scheduler
+        )
+    return outcomes, notes
 
-        # The groups' draws are added up, so each needs its own random numbers.
-        seeds = np.random.SeedSequence(options.seed).generate_state(n_groups).tolist()
-        seeds = dict(zip(outcomes, seeds if n_groups > 1 else [options.seed], strict=True))
 
-        def sampled(name: str) -> Outcome:
-            if isinstance(outcome := outcomes[name], PopestError):
-                raise outcome
-            return outcome._replace(
-                posterior=sample(outcome.analyses[0], seeds[name], parallel=n_groups == 1)
-            )
+def _with_posterior(parallel: bool, group: tuple[Outcome, int]) -> Outcome:
+    from popest_jax.multilist.fitting.posterior import sample
 
-        outcomes = run_groups(sampled, {name: name for name in outcomes}, label="Sampling")
-    return outcomes, [*observed.notes, *skipped]
+    posterior, groups = sample(group[0].analyses[0], group[1], parallel)
+    return group[0]._replace(posterior=posterior, groups=groups)
+
+
+def _seeded(
+    groups: Mapping[str, Item | PopestError], options: Options
+) -> dict[str, tuple[Item, int] | PopestError]:
+    """The groups' draws are added up, so each needs its own random numbers."""
+    seeds = np.random.SeedSequence(options.seed).generate_state(len(groups)).tolist()
+    return {
+        name: group if isinstance(group, PopestError) else (group, seed if len(groups) > 1 else options.seed)
+        for (name, group), seed in zip(groups.items(), seeds, strict=True)
+    }
+
+
+@preferring_cpu()
+def sample_latent_classes(observed: Observed, options: Options) -> "dict[str, Sampled | PopestError]":
+    """Each stratum's posterior under the latent classes."""
+    from popest_jax.multilist.fitting.classes import sample_classes
+
+    sent = dataclasses.replace(options, scheduler=None)
+    sample = partial(sample_classes, observed.lists, sent, not observed.is_grouped)
+    return run_groups(
+        sample, _seeded(observed.groups, options), label="Sampling", scheduler=options.scheduler
+    )

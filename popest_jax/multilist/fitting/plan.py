@@ -65,7 +65,7 @@ class Plan:
     def problems(self, model: Specification, overlaps: Overlaps) -> list[Problem]:
         """The model's problem and, with `auto`, one for each list that the data allow to be absorbing."""
         found = [self.problem(model)]
-        for name in model.used if self.options.auto else ():
+        for name in model.used if self.options.choose_absorbing else ():
             variant = dataclasses.replace(model, absorbing=(name,))
             try:
                 problem = self.problem(variant)
@@ -109,7 +109,7 @@ class Plan:
             "backward": candidates**2 / 2,
         }
         count = len(hierarchical_models(problem)) if method == "all" else 1 + fits[method]
-        return count * self.fit_seconds() * (1 + self.options.auto * len(self.model.used))
+        return count * self.fit_seconds() * (1 + self.options.choose_absorbing * len(self.model.used))
 
 
 def _extent(model: Specification, options: Options, overlaps: Overlaps) -> Extent:
@@ -125,6 +125,10 @@ def _extent(model: Specification, options: Options, overlaps: Overlaps) -> Exten
         )
     if grid is None and model.classes == 1:
         return Extent()
+    return Extent(grid, steps_in_time(overlaps, n_lists))
+
+
+def steps_in_time(overlaps: Overlaps, n_lists: int) -> int:
+    """For the chain's passes that cannot choose their own, with room for terms that raise the rates."""
     _, shares = rough_fit((overlaps.low + overlaps.span / 2)[None], members(overlaps.patterns, n_lists))
-    # Terms may raise the rate of leaving the empty set above this rough one, so the steps leave room.
-    return Extent(grid, math.ceil(-np.log1p(-shares).sum() / (0.75 * STEP_RATE)))
+    return math.ceil(-np.log1p(-shares).sum() / (0.75 * STEP_RATE))

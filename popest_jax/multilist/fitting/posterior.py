@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
+from scipy.special import gammaln, xlogy
 
 from popest_jax.inference import nuts
 from popest_jax.inference.directions import Vector
@@ -17,6 +18,8 @@ from popest_jax.multilist.solvers.problem import Kernel
 _LIST_SCALE = 10.0
 _TERM_SCALE = 5.0
 _CLASS_SCALE = 1.5
+
+_MOST_CELLS_KEPT = 1024
 
 
 class _Target(NamedTuple):
@@ -33,15 +36,30 @@ def _log_density(params: Vector, target: _Target) -> Float[Array, ""]:
 
 
 @jax.jit
-def _seen_and_unseen(positions: Float[Array, "draw parameter"], target: _Target) -> tuple[Array, Array]:
+def _seen_and_means(positions: Float[Array, "draw parameter"], target: _Target) -> tuple[Array, Array]:
     def one(params: Vector) -> tuple[Array, Array]:
         cells = target.kernel.fitted(params, target.columns, target.counts)
-        return jnp.sum(((cells.slope + cells.means) * target.kernel.possible)[1:]).round(6), cells.means[0]
+        kept = cells.means if len(cells.means) <= _MOST_CELLS_KEPT else cells.means[:1]
+        return jnp.sum(((cells.slope + cells.means) * target.kernel.possible)[1:]).round(6), kept
 
     return jax.lax.map(one, positions)
 
 
-def sample(analysis: Analysis, seed: int, parallel: bool) -> nuts.Posterior:
+def for_arviz(
+    counts: Counts, means: Float[np.ndarray, "chain draw cell"], is_seen: Bool[np.ndarray, " cell"], seed: int
+) -> dict[str, np.ndarray]:
+    """The groups that ArviZ's checks need, over the cells whose counts are exact."""
+    exact = is_seen & (np.asarray(counts.span) == 0)
+    observed, means = np.asarray(counts.low)[exact], means[..., exact]
+    return {
+        "observed_data/counts": observed.astype(int),
+        "posterior_predictive/counts": np.random.default_rng(seed + 1).poisson(means),
+        "log_likelihood/counts": xlogy(observed, means) - means - gammaln(observed + 1),
+    }
+
+
+def sample(analysis: Analysis, seed: int, parallel: bool) -> tuple[nuts.Posterior, dict[str, np.ndarray]]:
+    """The posterior, and the groups for ArviZ."""
     problem, fit, options = analysis.found.problem, analysis.fit, analysis.plan.options
     tally = problem.tally(analysis.overlaps)
     has_classes = problem.model.classes > 1
@@ -64,8 +82,8 @@ def sample(analysis: Analysis, seed: int, parallel: bool) -> nuts.Posterior:
     reported = np.flatnonzero(problem.orders > 1 if has_classes else np.arange(size) > 0)
 
     def quantities(positions: nuts.Positions) -> dict[str, np.ndarray]:
-        seen, unseen = map(np.asarray, _seen_and_unseen(positions.reshape(-1, size), target))
-        sizes = seen + np.random.default_rng(seed).poisson(np.minimum(unseen, 1e18))
+        seen, means = map(np.asarray, _seen_and_means(positions.reshape(-1, size), target))
+        sizes = seen + np.random.default_rng(seed).poisson(np.minimum(means[:, 0], 1e18))
         values = {
             problem.names[index] + " (log)" * (problem.names[index] == "N"): index for index in reported
         }
@@ -74,4 +92,9 @@ def sample(analysis: Analysis, seed: int, parallel: bool) -> nuts.Posterior:
         }
 
     sampling = {"chains": options.chains, "draws": options.draws, "seed": seed, "parallel": parallel}
-    return nuts.sample(_log_density, target, start, quantities, covariance=covariance, **sampling)
+    posterior = nuts.sample(_log_density, target, start, quantities, covariance=covariance, **sampling)
+    if len(problem.patterns) > _MOST_CELLS_KEPT:
+        return posterior, {}
+    means = np.asarray(_seen_and_means(posterior.positions.reshape(-1, size), target)[1])
+    is_seen = problem.possible & (problem.patterns > 0)
+    return posterior, for_arviz(counts, means.reshape(options.chains, -1, len(is_seen)), is_seen, seed)

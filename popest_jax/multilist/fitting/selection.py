@@ -124,6 +124,16 @@ def hierarchical_models(problem: Problem) -> Masks:
     return masks
 
 
+def count_models(problem: Problem, most: int) -> float:
+    """How many hierarchical models there are, or infinity if that is plainly more than `most`."""
+    if 2 ** int(problem.addable(problem.required).sum()) > most:
+        return np.inf
+    try:
+        return len(hierarchical_models(problem))
+    except InputError:
+        return np.inf
+
+
 def weights(criterion: Float[np.ndarray, "*table model"]) -> Float[np.ndarray, "*table model"]:
     """Akaike or Schwarz weights."""
     relative = np.exp((criterion.min(axis=-1, keepdims=True) - criterion) / 2)

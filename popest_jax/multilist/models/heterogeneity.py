@@ -2,12 +2,15 @@
 
 Darroch adds a multiple of |S|^2 / 2 to log mu_S, and Chao adds max(|S| - m, 0) for each m from 2.
 Classes mix copies of a model whose rates or odds differ by one factor.
+A frailty does the same with a smooth law for that factor.
 """
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+
+Scalar = Float[Array, ""]
 
 
 def heterogeneity_columns(name: str | None, n_lists: int) -> Float[np.ndarray, "size column"]:
@@ -24,3 +27,19 @@ def class_effects(
     """Each latent class's log factor and log share. The first class is the baseline for both."""
     factors, logits = params[1:classes], params[classes : 2 * classes - 1]
     return jnp.append(0.0, factors), jax.nn.log_softmax(jnp.append(0.0, logits))
+
+
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
+_SHARPNESS = 12.0
+
+
+def frailty(dependence: Scalar) -> tuple[Float[Array, " node"], Float[np.ndarray, " node"], Scalar]:
+    """A factor on each person's rates, as five values of its log with their log weights, and what is left.
+
+    With z standard normal, the log is 3 (1 - exp(-z sqrt(v) / 3)) - v / 3. To second order that has the mean,
+    variance and skew of the log of a gamma factor with mean 1 and variance v. No factor can make lists avoid
+    one another, so v is the positive part of the `dependence`, and the pair terms share the rest.
+    """
+    variance = jax.nn.softplus(_SHARPNESS * dependence) / _SHARPNESS
+    log_factors = -3 * jnp.expm1(-jnp.sqrt(variance) * _NODES / 3) - variance / 3
+    return log_factors, np.log(_WEIGHTS / _WEIGHTS.sum()), dependence - variance

@@ -19,6 +19,7 @@ from popest_jax.multilist.models.terms import (
 from popest_jax.options import check_choice, check_count, repeated
 
 MAX_CLASSES = 5
+MAX_MODEL_LISTS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +93,11 @@ def specify(
     """Read and check the options that define a model."""
     lists = tuple(str(name) for name in repeated(lists))
     check_list_count(len(lists), "The model")
+    if len(lists) > MAX_MODEL_LISTS:
+        raise InputError(
+            f"There are {len(lists)} lists, and this model takes {MAX_MODEL_LISTS}. Give --classes 10 alone, "
+            "merge the smallest lists, or choose some with --list."
+        )
     if len(set(lists)) < len(lists):
         raise InputError("Two lists have the same name. Give each its own.")
     absorbing = {find_list(name, lists, "--absorbing") for name in repeated(absorbing)}

@@ -1,5 +1,6 @@
 """Which steps and patterns the absorbing lists, orders and windows allow, and whether the data agree."""
 
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
@@ -69,13 +70,25 @@ def possible_patterns(model: Specification) -> Bool[np.ndarray, " cell"]:
     return possible
 
 
-def check_lists(overlaps: Overlaps, model: Specification) -> None:
+NO_OVERLAP = (
+    "There is no finite estimate of N: nobody is known to be on more than one list, and any larger "
+    "population would explain that better. Check the record linkage, or add a list that overlaps."
+)
+
+
+def check_overlap(overlaps: Overlaps) -> None:
+    if not (np.bitwise_count(overlaps.patterns[overlaps.low > 0]) > 1).any():
+        raise EstimationError(NO_OVERLAP)
+
+
+def check_lists(overlaps: Overlaps, lists: Sequence[str]) -> None:
     """Refuse lists from which no model could estimate anything."""
-    if len(model.used) < 2:
-        found = f"Only {model.used[0]!r} has anyone on it" if model.used else "Nobody is on any list"
+    used = overlaps.without_empty_lists(lists)[0]
+    if len(used) < 2:
+        found = f"Only {used[0]!r} has anyone on it" if used else "Nobody is on any list"
         raise EstimationError(f"{found}. An estimate needs at least two lists that overlap.")
-    on = dict(zip(model.lists, members(overlaps.patterns, len(model.lists)).T, strict=True))
-    for first, second in combinations(model.used, 2):
+    on = dict(zip(lists, members(overlaps.patterns, len(lists)).T, strict=True))
+    for first, second in combinations(used, 2):
         if (on[first] == on[second]).all():
             raise InputError(
                 f"The lists {first!r} and {second!r} hold exactly the same people, so they are one list "

@@ -1,16 +1,15 @@
 """What a reader must be told about a fit, and what it assumes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from popest_jax.errors import first_few
 from popest_jax.multilist.fitting.analysis import Analysis
-from popest_jax.multilist.fitting.diagnostics import degrees_of_freedom
+from popest_jax.multilist.fitting.diagnostics import ABOUT_AS_WELL, degrees_of_freedom
 from popest_jax.multilist.fitting.selection import NOBODY
 from popest_jax.multilist.models.specification import Specification
-from popest_jax.multilist.report.tables import ABOUT_AS_WELL
 from popest_jax.multilist.solvers.fits import FLOOR
 from popest_jax.multilist.solvers.problem import MAX_STATES
 from popest_jax.results import format_number
@@ -26,25 +25,37 @@ _EXPOSURES = {
 }
 
 
-def assumptions(model: Specification) -> Iterator[str]:
-    yield "Records are linked without error: a person is recognised on every list that holds them."
+LINKED = "Records are linked without error: a person is recognised on every list that holds them."
+NOBODY_UNSEEN = "The best fit leaves nobody unseen, so the estimate is the number seen."
+INDEPENDENT_STRATA = (
+    "The total's interval takes the strata's errors as independent, and so is too narrow if the model errs "
+    "alike in all. --select auto allows for that."
+)
+TWO_LISTS = "With two lists, independence cannot be tested. If one leads to the other, N is too low."
+
+
+def assumptions(model: Specification, is_auto: bool = False, has_covariates: bool = False) -> Iterator[str]:
+    yield LINKED
     yield _EXPOSURES[model.exposure] if model.in_time else "The population is the same for all the lists."
-    if model.classes > 1 or model.heterogeneity:
-        yield "People differ in how readily they are listed only as the model of heterogeneity allows."
+    if is_auto:
+        yield "Everyone has some chance of being listed. People whom no list could reach are not counted."
+        yield "The dependence that no table can show is no stronger than on real tables with known totals."
+    elif model.classes > 1 or model.heterogeneity or has_covariates:
+        yield "People differ in how readily they are listed only as the model allows."
     else:
         yield "People are equally likely to be listed, apart from the dependence that the terms describe."
-    yield "Lists depend on each other only through the terms. No data can test this for all lists at once."
+    if not is_auto:
+        yield "Lists depend on each other only through the terms. No data can test that for all at once."
     for name in model.absorbing if model.in_time else ():
         yield f"Nobody joins another list after {name}."
     for earlier, later in model.ordered:
         yield f"Nobody joins {later} without being on {earlier}."
 
 
-def empty_list_notes(model: Specification) -> list[str]:
-    """`model` is as the user gave it, with its empty lists marked unused."""
-    if not model.unused:
+def empty_list_notes(empty: Sequence[str]) -> list[str]:
+    if not empty:
         return []
-    names, pronoun = first_few(map(repr, model.unused), limit=20), "it" if len(model.unused) == 1 else "them"
+    names, pronoun = first_few(map(repr, empty), limit=20), "it" if len(empty) == 1 else "them"
     return [
         f"Nobody is on {names}, so the fit is without {pronoun}, and without any term that names {pronoun}."
     ]
@@ -52,7 +63,7 @@ def empty_list_notes(model: Specification) -> list[str]:
 
 def notes(analysis: Analysis, tables: Mapping[str, pd.DataFrame]) -> list[str]:
     return [
-        *empty_list_notes(analysis.problem.model),
+        *empty_list_notes(analysis.problem.model.unused),
         *_on_the_model(analysis),
         *_on_the_estimates(analysis, tables["coefficients"]),
         *_on_the_choice(analysis, tables),
@@ -63,7 +74,7 @@ def notes(analysis: Analysis, tables: Mapping[str, pd.DataFrame]) -> list[str]:
 def _on_the_model(analysis: Analysis) -> Iterator[str]:
     problem, fit, model = analysis.problem, analysis.fit, analysis.problem.model
     if len(model.used) == 2:
-        yield "With two lists, independence cannot be tested. If one leads to the other, N is too low."
+        yield TWO_LISTS
     elif (freedom := degrees_of_freedom(problem, fit)) is not None and freedom <= 0:
         yield "The model has a parameter for every cell, so its fit cannot be tested."
     if problem.kernel.is_sparse and analysis.left_out:
@@ -95,40 +106,43 @@ def _on_the_estimates(analysis: Analysis, coefficients: pd.DataFrame) -> Iterato
     if vague := list(coefficients["parameter"][coefficients["estimate"].isna()]):
         yield f"The data fix N but not {first_few(vague, limit=10)}, each at a boundary or confounded."
     if fit.unseen <= NOBODY:
-        yield "The best fit leaves nobody unseen, so the estimate is the number seen."
+        yield NOBODY_UNSEEN
+
+
+def absorbing_note(analysis: Analysis, evidence: pd.DataFrame) -> str:
+    best, second = evidence.head(2).to_dict("records")
+    chosen = (
+        "no absorbing list" if not analysis.problem.model.absorbing else f"{best['absorbing']} as absorbing"
+    )
+    return f"BIC chose {chosen}." + (
+        f" The evidence is weak: {second['absorbing']} is only {second['difference']:.1f} behind, and "
+        f"gives N = {format_number(second['N'])}."
+        if second["difference"] < _STRONG_EVIDENCE
+        else ""
+    )
 
 
 def _on_the_choice(analysis: Analysis, tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     criterion = analysis.plan.options.criterion.upper()
     if "absorbing_evidence" in tables:
-        best, second = tables["absorbing_evidence"].head(2).to_dict("records")
-        chosen = (
-            "no absorbing list"
-            if not analysis.problem.model.absorbing
-            else f"{best['absorbing']} as absorbing"
-        )
-        yield f"BIC chose {chosen}." + (
-            f" The evidence is weak: {second['absorbing']} is only {second['difference']:.1f} behind, and "
-            f"gives N = {format_number(second['N'])}."
-            if second["difference"] < _STRONG_EVIDENCE
-            else ""
-        )
+        yield absorbing_note(analysis, tables["absorbing_evidence"])
     if "models" not in tables:
         return
     sizes = tables["models"]["N"][tables["models"]["difference"] <= ABOUT_AS_WELL]
     if len(sizes) > 1:
         low, high = format_number(sizes.min()), format_number(sizes.max())
-        yield (
-            f"N runs from {low} to {high} over the {len(sizes):,} fitted models whose {criterion} is at most "
-            f"{ABOUT_AS_WELL:g} above the chosen one's."
-        )
+        close = f"{len(sizes):,} models whose {criterion} is at most {ABOUT_AS_WELL:g} above the chosen one's"
+        if analysis.has_every_model:
+            yield f"N runs from {low} to {high} over all the {close}."
+        else:
+            yield f"N runs at least from {low} to {high}, over {close}. There are too many models to fit all."
     if skipped := int(tables["models"]["N"].isna().sum()):
         yield f"The search passed over {skipped:,} of {len(tables['models']):,} models without an estimate."
 
 
 def _on_the_interval(analysis: Analysis) -> Iterator[str]:
     options = analysis.plan.options
-    has_chosen = options.auto or (~analysis.problem.required).any()
+    has_chosen = options.choose_absorbing or (~analysis.problem.required).any()
     if options.interval == "profile" and has_chosen:
         yield "A profile interval takes the chosen model as known, and is too narrow. Prefer the bootstrap."
     if analysis.replicates is None:

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from popest_jax.inference.wald import normal_quantile
 from popest_jax.multilist.data.patterns import Patterns, members
-from popest_jax.multilist.report.tables import ABOUT_AS_WELL
+from popest_jax.multilist.fitting.diagnostics import ABOUT_AS_WELL
 from popest_jax.results import Estimate, panels
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Values = Float[np.ndarray, " item"]
 
 _MOST_PATTERNS = 32
+_MOST_LABELS = 60
 _WIDEST_DIFFERENCE = 12
 _SIZE_LABEL = "Population size N"
 
@@ -129,3 +130,40 @@ def sensitivity(ax: "Axes", table: pd.DataFrame) -> None:
     ax.set_xticks([], minor=True)
     ax.yaxis.set_major_formatter("{x:,.10g}")
     ax.legend()
+
+
+def strata(ax: "Axes", table: pd.DataFrame) -> None:
+    """The strata in order of size, on a log scale, so that one wide interval cannot flatten the others."""
+    rows, is_named = np.arange(len(table)), len(table) <= _MOST_LABELS
+    ends = table[["seen", "N", "upper"]].to_numpy().ravel()
+    ends = ends[np.isfinite(ends) & (ends > 0)]
+    is_open, size = np.isinf(table["upper"].to_numpy()), 4 if len(table) < 30 else 2
+    ax.hlines(
+        rows,
+        table["lower"],
+        table["upper"].clip(upper=1.2 * ends.max()),
+        color="C0",
+        linewidth=1.2 if is_named else 0.3,
+    )
+    ax.plot(np.full(is_open.sum(), 1.2 * ends.max()), rows[is_open], ">", color="C0", markersize=4)
+    ax.plot(table["N"], rows, "o", color="C0", markersize=size, label="Estimate and interval")
+    ax.plot(table["seen"], rows, "|", color="C1", markersize=1.5 * size, label="Seen")
+    if is_named:
+        ax.set_yticks(rows, table["stratum"], fontsize=min(10, 250 / len(rows)))
+    ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=_SIZE_LABEL, ylabel="" if is_named else "Strata, by size")
+    _whole_numbers(ax, "x", ends)
+    ax.legend(loc="lower right")
+
+
+def scenarios(ax: "Axes", table: pd.DataFrame, size: Estimate) -> None:
+    """N under each scenario of the default, with its weight."""
+    rows = np.arange(len(table))
+    ax.hlines(rows, table["lower"], table["upper"], color="C0", linewidth=1.2)
+    ax.scatter(table["N"], rows, 10 + 250 * table["weight"], "C0", zorder=3, label="Area shows the weight")
+    ax.axvline(size.estimate or 0.0, color="C1", label="Averaged")
+    ax.set_yticks(
+        rows, [f"{name} ({weight:.0%})" for name, weight in zip(table["terms"], table["weight"], strict=True)]
+    )
+    ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{_SIZE_LABEL}, before the allowance")
+    _whole_numbers(ax, "x", table[["lower", "upper"]].to_numpy().ravel())
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)

@@ -1,18 +1,17 @@
 """The tables of a result."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
 from popest_jax.inference.wald import normal_quantile, uncertainty
 from popest_jax.multilist.data.patterns import REST, pattern_names
 from popest_jax.multilist.fitting.analysis import Analysis
-from popest_jax.multilist.fitting.diagnostics import cell_deviances
 from popest_jax.multilist.fitting.selection import Models, Selection, weights
-from popest_jax.multilist.solvers.fits import FLOOR
+from popest_jax.multilist.models.specification import Specification
+from popest_jax.multilist.solvers.fits import FLOOR, poisson_deviance
 from popest_jax.results import Estimate
-
-# Models within this many units of the chosen one's criterion fit about as well.
-ABOUT_AS_WELL = 4.0
 
 _MOST_CELLS = 1024
 _UNSEEN_FACTORS = np.array([1 / 4, 1 / 2, 2 / 3, 1, 3 / 2, 2, 4])
@@ -49,19 +48,27 @@ def shown_cells(analysis: Analysis) -> np.ndarray:
     return np.flatnonzero(is_shown)
 
 
-def residuals(analysis: Analysis) -> pd.DataFrame:
-    problem, fit, cells = analysis.problem, analysis.fit, shown_cells(analysis)
+def residuals(
+    lists: Sequence[str], patterns: np.ndarray, observed: np.ndarray, expected: np.ndarray
+) -> pd.DataFrame:
+    """With the deviance residual. Patterns that were put together, being empty, test nothing."""
+    residual = np.sign(observed - expected) * np.sqrt(poisson_deviance(observed, expected).clip(0))
     columns = {
-        "pattern": pattern_names(problem.patterns[cells], problem.model.lists),
-        "observed": fit.filled[cells],
-        "expected": fit.means[cells],
-        "residual": (np.sign(fit.filled - fit.means) * np.sqrt(cell_deviances(fit)))[cells],
+        "observed": observed,
+        "expected": expected,
+        "residual": np.where(patterns == REST, np.nan, residual),
     }
-    # The other patterns were put together because they are empty, so their total tests nothing.
-    columns["residual"][problem.patterns[cells] == REST] = np.nan
-    if analysis.tally.span.any():
-        columns["suppressed"] = analysis.tally.span[0, cells] > 0
-    return pd.DataFrame(columns)
+    return pd.DataFrame({"pattern": pattern_names(patterns, lists), **columns})
+
+
+def completeness(lists: Sequence[str], totals: np.ndarray, size: Estimate) -> pd.DataFrame:
+    """Each list's share of N."""
+    point, upper, lower = totals / np.array([size.estimate, size.lower, size.upper], float)[:, None].clip(
+        1e-300
+    )
+    return pd.DataFrame(
+        {"list": list(lists), "seen": totals, "estimate": point, "lower": lower, "upper": upper}
+    )
 
 
 def trace(analysis: Analysis) -> pd.DataFrame:
@@ -122,9 +129,9 @@ def left_out(analysis: Analysis) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["without", "N", "terms"])
 
 
-def sensitivity(analysis: Analysis, size: Estimate) -> pd.DataFrame:
+def sensitivity(seen: float, n_lists: int, size: Estimate) -> pd.DataFrame:
     """N under a top-order odds ratio other than the model's. No cell that can be seen changes with it."""
-    seen, sign = float(analysis.fit.observed), (-1) ** len(analysis.problem.model.used)
+    sign = (-1) ** n_lists
     factors = _UNSEEN_FACTORS[::sign]
     values = np.array([size.estimate, size.lower, size.upper], float)
     point, lower, upper = seen + (values[:, None] - seen) * factors
@@ -132,14 +139,19 @@ def sensitivity(analysis: Analysis, size: Estimate) -> pd.DataFrame:
     return pd.DataFrame(columns | {"lower": lower, "upper": upper})
 
 
+def label(model: Specification) -> str:
+    """A model's name in a comparison."""
+    return (model.equations.label or model.equations.name) + ", forced" * (
+        bool(model.absorbing) and not model.in_time
+    )
+
+
 def comparison(analyses: list[Analysis]) -> pd.DataFrame:
     rows = []
     for analysis in analyses:
         model, fit, size = analysis.problem.model, analysis.fit, analysis.estimates()["N"]
-        name = model.equations.label or model.equations.name
-        name += ", forced" * (bool(model.absorbing) and not model.in_time)
         rows.append(
-            {"model": name, "N": size.estimate, "lower": size.lower, "upper": size.upper}
+            {"model": label(model), "N": size.estimate, "lower": size.lower, "upper": size.upper}
             | {criterion: fit.criterion(criterion) for criterion in ("aic", "bic")}
             | {"n_parameters": int(fit.n_parameters), "terms": _terms(analysis.found)}
         )

@@ -90,12 +90,17 @@ def _climb(kernel: Kernel, jobs: _Job, count: Array, lanes: int) -> _End:
     return _End(ends.params, ends.value, ends.converged, information, *rest)
 
 
+def compiled(climb: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of `lanes`, compiled for the device in use."""
+    return _compiled(climb, platform())
+
+
 @functools.cache
-def _compiled_climb(device: str) -> Any:
+def _compiled(climb: Callable[..., Any], device: str) -> Callable[..., Any]:
     # The arrays are small and the cores already busy. Higher levels unroll short loops, which are then not
     # vectorised: this one both compiles and runs faster.
     options = {"xla_backend_optimization_level": 1, "xla_cpu_multi_thread_eigen": False}
-    return jax.jit(_climb, static_argnames="lanes", compiler_options=options if device == "cpu" else None)
+    return jax.jit(climb, static_argnames="lanes", compiler_options=options if device == "cpu" else None)
 
 
 class _Slots:
@@ -126,7 +131,7 @@ def _run(problem: Problem, width: int, jobs: _Job) -> _End:
     def to_capacity(values: np.ndarray) -> np.ndarray:
         return np.concatenate([values, np.zeros((capacity - count, *values.shape[1:]), values.dtype)])
 
-    ends = _compiled_climb(platform())(problem.kernel, jax.tree.map(to_capacity, jobs), count, lanes)
+    ends = compiled(_climb)(problem.kernel, jax.tree.map(to_capacity, jobs), count, lanes)
     return jax.tree.map(lambda part: np.array(np.asarray(part)[:count]), ends)
 
 

@@ -58,6 +58,15 @@ class ChainKernel(eqx.Module):
         chain = _Chain.of(self, columns)
         return chain.cells(chain.mixed(chain.passages(params)[0])[0], counts, False)[1]
 
+    def shares(self, params: Vector, columns: Columns, cells: ArrayLike) -> tuple[Cells, Jacobian]:
+        """The log probabilities of all the cells, and their Jacobian, for one class and a level of zero."""
+        return Flow.of(self.graph, Design.of(self.graph, columns, self.directed), params).with_jacobian()
+
+    def curvature(self, params: Vector, columns: Columns, cells: ArrayLike, weights: Cells) -> Matrix:
+        """The weighted sum of the second derivatives of `shares`."""
+        flow = Flow.of(self.graph, Design.of(self.graph, columns, self.directed), params)
+        return flow.curvature(flow.planned_passage(), weights, self.order)[1]
+
     def evaluate(self, params: Vector, columns: Columns, counts: Counts, complete: ArrayLike) -> Evaluation:
         chain = _Chain.of(self, columns)
         if self.uses_hessian:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from popest_jax.inference.directions import Vector
+from popest_jax.inference.directions import Matrix, Vector
 from popest_jax.inference.maximize import Evaluation
 from popest_jax.multilist.data.patterns import Patterns, contains
 from popest_jax.multilist.models.heterogeneity import class_effects, heterogeneity_columns
@@ -77,6 +77,24 @@ class LogLinearKernel(eqx.Module):
             hessian = jax.hessian(lambda own: by_size @ self._by_size(own))(params[: 1 + self._extra])
             information = information.at[: len(hessian), : len(hessian)].add(-hessian)
         return Evaluation(cells.value, gradient, information, cells)
+
+    def shares(
+        self, params: Vector, columns: Columns, cells: ArrayLike
+    ) -> tuple[Cells, Float[Array, "cell parameter"]]:
+        """The log probabilities of these cells, and their Jacobian, for a model without heterogeneity."""
+
+        def log_total(params: Vector) -> Array:
+            return jax.nn.logsumexp(self.log_means(params, columns), where=self.possible)
+
+        design = (jnp.asarray(columns.sets) & ~jnp.asarray(cells)[:, None] == 0).astype(params.dtype)
+        total, gradient = jax.value_and_grad(log_total)(params)
+        return design @ params - total, design - gradient
+
+    def curvature(self, params: Vector, columns: Columns, cells: ArrayLike, weights: Cells) -> Matrix:
+        """The weighted sum of the second derivatives of `shares`: each is minus the terms' covariance."""
+        shares = jax.nn.softmax(self.log_means(params, columns), where=self.possible)
+        sums, sets = self._over_supersets(shares[None])[0], jnp.asarray(columns.sets)
+        return weights.sum() * (jnp.outer(sums[sets], sums[sets]) - sums[sets[:, None] | sets])
 
     @property
     def _extra(self) -> int:

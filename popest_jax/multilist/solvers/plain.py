@@ -9,7 +9,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from popest_jax.inference.directions import Vector
+from popest_jax.inference.directions import Matrix, Vector
 from popest_jax.inference.maximize import Evaluation
 from popest_jax.multilist.data.patterns import Patterns, members
 from popest_jax.multilist.models.base import Effects, RateModel
@@ -89,6 +89,20 @@ class PlainKernel(eqx.Module):
 
     def log_likelihood(self, params: Vector, columns: Columns, counts: Counts) -> Float[Array, ""]:
         return self.fitted(params, columns, counts).value
+
+    def shares(
+        self, params: Vector, columns: Columns, cells: ArrayLike
+    ) -> tuple[Cells, Float[Array, "cell parameter"]]:
+        """The log probabilities of these cells, and their Jacobian."""
+        return self._log_shares(params, columns, cells), jax.jacfwd(self._log_shares)(params, columns, cells)
+
+    def curvature(self, params: Vector, columns: Columns, cells: ArrayLike, weights: Cells) -> Matrix:
+        """The weighted sum of the second derivatives of `shares`."""
+        return jax.hessian(lambda at: weights @ self._log_shares(at, columns, cells))(params)
+
+    def _log_shares(self, params: Vector, columns: Columns, cells: ArrayLike) -> Cells:
+        log_means = self.log_means(params, columns)
+        return log_means[cells] - jax.nn.logsumexp(log_means, where=self.possible)
 
     def evaluate(self, params: Vector, columns: Columns, counts: Counts, complete: ArrayLike) -> Evaluation:
         jacobian, log_means = jax.jacfwd(lambda at: (self.log_means(at, columns),) * 2, has_aux=True)(params)

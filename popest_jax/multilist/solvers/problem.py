@@ -55,6 +55,7 @@ class Extent(NamedTuple):
     grid: Lattice | None = None
     steps: int = 1
     widest: int = 0
+    has_hessian: bool = False
 
 
 class Scope(NamedTuple):
@@ -254,7 +255,8 @@ def build_kernel(model: Specification, extent: Extent, terms: list[Term]) -> Ker
             "Use --model loglinear, or merge the smallest lists."
         )
     graph = build_graph(model, extent.grid or lattice(len(model.lists)), extent.steps)
-    order = max(2, *(len(term.lists) for term in terms)) if graph.is_sparse or model.classes > 1 else 0
+    has_hessian = extent.has_hessian or graph.is_sparse or model.classes > 1
+    order = max(2, *(len(term.lists) for term in terms)) if has_hessian else 0
     return ChainKernel(graph, any(term.directed for term in terms), model.classes, order)
 
 

@@ -1,4 +1,4 @@
-"""An analysis as a `Result`."""
+"""The result of a given or a chosen model."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -9,38 +9,18 @@ import pandas as pd
 
 from popest_jax.errors import PopestError
 from popest_jax.inference.groups import attempted
-from popest_jax.multilist.data.patterns import REST
+from popest_jax.multilist.data.overlaps import Observed
+from popest_jax.multilist.data.patterns import REST, members
 from popest_jax.multilist.fitting.analysis import Analysis
 from popest_jax.multilist.fitting.diagnostics import cell_deviances, degrees_of_freedom
 from popest_jax.multilist.fitting.intervals import limits_of_sum
-from popest_jax.multilist.fitting.pipeline import Outcome
-from popest_jax.multilist.fitting.plan import Plan
+from popest_jax.multilist.fitting.searching import Outcome
 from popest_jax.multilist.models.specification import Specification
+from popest_jax.multilist.options import Options
 from popest_jax.multilist.report import notes, plots, tables
-from popest_jax.results import Draw, Estimate, Result, describe, format_number, grouped
-
-FAMILY = "multilist"
-
-_SHOWN = ("comparison", "absorbing_evidence", "search", "left_out")
-
-
-def _model_facts(model: Specification, terms: Sequence[str], select: str) -> dict[str, Any]:
-    return {
-        "kind": model.equations.name,
-        "lists": list(model.used),
-        "terms": list(terms),
-        "absorbing": list(model.absorbing),
-        "ordered": [",".join(pair) for pair in model.ordered],
-        "exposure": model.exposure if model.in_time else None,
-        "windows": [f"{name}={start:g},{end:g}" for name, start, end in model.windows],
-        "heterogeneity": model.heterogeneity,
-        "classes": model.classes if model.classes > 1 else None,
-        "select": select,
-    }
-
-
-def _headline(size: Estimate, observed: float, level: float, subject: str = "The population") -> str:
-    return f"{subject} is estimated at {describe(size, level)}, of whom {format_number(observed)} were seen."
+from popest_jax.multilist.report.strata import Groups, strata_result, sum_of_draws
+from popest_jax.multilist.report.wording import FAMILY, SHOWN, headline, model_facts
+from popest_jax.results import Draw, Estimate, Result, describe
 
 
 def _tables(analysis: Analysis, size: Estimate, compared: Sequence[Analysis]) -> dict[str, pd.DataFrame]:
@@ -54,10 +34,18 @@ def _tables(analysis: Analysis, size: Estimate, compared: Sequence[Analysis]) ->
             found["search"] = tables.trace(analysis)
         found["models"] = tables.models(analysis)
     found["coefficients"] = tables.coefficients(analysis)
-    found["residuals"] = tables.residuals(analysis)
+    problem, fit, cells = analysis.problem, analysis.fit, tables.shown_cells(analysis)
+    model, seen = problem.model, float(fit.observed)
+    found["residuals"] = tables.residuals(
+        model.lists, problem.patterns[cells], fit.filled[cells], fit.means[cells]
+    )
+    if analysis.tally.span.any():
+        found["residuals"]["suppressed"] = analysis.tally.span[0, cells] > 0
+    totals = fit.filled @ members(problem.patterns.clip(0), len(model.lists))
+    found["completeness"] = tables.completeness(model.used, totals[np.isin(model.lists, model.used)], size)
     if analysis.left_out:
         found["left_out"] = tables.left_out(analysis)
-    return found | {"sensitivity": tables.sensitivity(analysis, size)}
+    return found | {"sensitivity": tables.sensitivity(seen, len(model.used), size)}
 
 
 def _plots(analysis: Analysis, size: Estimate, found: Mapping[str, pd.DataFrame]) -> dict[str, Draw]:
@@ -102,17 +90,17 @@ def _details(analysis: Analysis) -> dict[str, Any]:
     return details
 
 
-def single_result(outcome: Outcome, **fields: Any) -> Result:
-    (analysis, *compared), first_notes, posterior = outcome
+def _single_result(outcome: Outcome, **fields: Any) -> Result:
+    (analysis, *compared), first_notes, posterior, groups = outcome
     problem, fit, options = analysis.problem, analysis.fit, analysis.plan.options
     estimates = posterior.estimates(options.level) if posterior else analysis.estimates()
     size = estimates["N"]
     found = _tables(analysis, size, compared)
     drawn, details = _plots(analysis, size, found), _details(analysis)
     sentences = [*first_notes, *notes.notes(analysis, found)]
-    headline = _headline(size, float(fit.observed), options.level)
+    sentence = headline(size, float(fit.observed), options.level, is_shrunk=False)
     if "N_averaged" in estimates:
-        headline += f" Averaged over all models, it is {describe(estimates['N_averaged'], options.level)}."
+        sentence += f" Averaged over all models, it is {describe(estimates['N_averaged'], options.level)}."
     if posterior:
         drawn["posterior"] = partial(
             plots.spread, sizes=posterior.values["N"].ravel(), size=size, what="Draws"
@@ -124,8 +112,8 @@ def single_result(outcome: Outcome, **fields: Any) -> Result:
         ]
     result = Result(
         family=FAMILY,
-        headline=headline,
-        model=_model_facts(problem.model, problem.term_names(fit.mask), options.select),
+        headline=sentence,
+        model=model_facts(problem.model, problem.term_names(fit.mask), options.select),
         estimates=estimates,
         level=options.level,
         log_likelihood=float(fit.log_likelihood),
@@ -133,63 +121,44 @@ def single_result(outcome: Outcome, **fields: Any) -> Result:
         notes=sentences,
         assumptions=list(notes.assumptions(problem.model)),
         tables=found,
-        shown=[name for name in _SHOWN if name in found],
+        shown=[name for name in SHOWN if name in found],
         plots=drawn,
         details=details,
-        posterior=posterior.draws() if posterior else {},
+        posterior=posterior.draws() | (groups or {}) if posterior else {},
         fitted=None if analysis.replicates is None else analysis.replicates[:, 0],
         **fields,
     )
     return posterior.checked(result) if posterior else result
 
 
-def _total(fits: Sequence[Result], level: float) -> Estimate:
-    if fits[0].posterior:
-        from popest_jax.inference import diagnostics
-
-        draws = np.sum([fit.posterior["N"] for fit in fits], axis=0)
-        return diagnostics.summarise(draws, level, diagnostics.mixing(draws))
-    sizes = [fit.estimates["N"] for fit in fits]
+def _sum_in_squares(groups: Groups, chosen: np.ndarray) -> Estimate:
+    fits = list(groups.values())
+    sizes = [fit.estimates["N"] for at in chosen if isinstance(fit := fits[at], Result)]
     points, lowers, uppers = np.array([(size.estimate, size.lower, size.upper) for size in sizes], float).T
     return Estimate(
         float(points.sum()), *(() if np.isnan(lowers).any() else limits_of_sum(points, lowers, uppers))
     )
 
 
-def grouped_result(
-    groups: Mapping[str, Result | PopestError], plan: Plan, first_notes: Sequence[str], **fields: Any
-) -> Result:
-    """The groups' results, and their total when every group has one."""
-    options = plan.options
-    fits = [group for group in groups.values() if isinstance(group, Result)]
-    facts = _model_facts(plan.model, [str(term) for term in plan.model.terms], options.select)
-    fields |= {"family": FAMILY, "model": facts, "level": options.level, "notes": list(first_notes)}
-    if len(fits) < len(groups):
-        fields["notes"].append("There is no total, as some groups have no estimate. Merge them with others.")
-        return grouped(groups, "N", **fields)
-    total, observed = _total(fits, options.level), sum(fit.details["observed"] for fit in fits)
-    return grouped(
-        groups,
-        "N",
-        headline=_headline(total, observed, options.level, f"The total over {len(groups):,} groups"),
-        estimates={"N": total},
-        log_likelihood=sum(fit.log_likelihood or 0.0 for fit in fits),
-        n_parameters=sum(fit.n_parameters or 0 for fit in fits),
-        details={"observed": observed, "interval": options.interval},
-        **fields,
-    )
-
-
-def build_result(
-    plan: Plan,
+def searched_result(
     outcomes: Mapping[str, Outcome | PopestError],
-    is_grouped: bool,
-    notes: Sequence[str],
-    provenance: Mapping[str, Any],
+    model: Specification,
+    observed: Observed,
+    options: Options,
+    first_notes: Sequence[str],
+    **fields: Any,
 ) -> Result:
-    if is_grouped:
-        groups = {name: attempted(single_result, outcome) for name, outcome in outcomes.items()}
-        return grouped_result(groups, plan, notes, provenance=provenance)
-    if isinstance(outcome := outcomes[""], PopestError):
-        raise outcome
-    return single_result(outcome._replace(notes=[*notes, *outcome.notes]), provenance=provenance)
+    """`fields` are further ones of the `Result`."""
+    if not observed.is_grouped:
+        if isinstance(outcome := outcomes[""], PopestError):
+            raise outcome
+        return _single_result(outcome._replace(notes=[*first_notes, *outcome.notes]), **fields)
+    groups = {name: attempted(_single_result, outcome) for name, outcome in outcomes.items()}
+    total = (
+        partial(sum_of_draws, groups, options.level)
+        if options.method == "nuts"
+        else partial(_sum_in_squares, groups)
+    )
+    facts = model_facts(model, [str(term) for term in model.terms], options.select)
+    sentences = [*first_notes, *[notes.INDEPENDENT_STRATA] * (options.interval != "none")]
+    return strata_result(groups, observed, options, total, sentences, {}, model=facts, **fields)
