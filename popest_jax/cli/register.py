@@ -38,6 +38,9 @@ def fit(
     spec: Annotated[
         list[Path], option("FILE", "The model, in TOML. Repeatable for capture histories, to compare.")
     ],
+    select: Annotated[
+        str, option("auto|none", "Choose what the spec leaves unsaid, or fit it as it is written.")
+    ] = "auto",
     interval: Annotated[
         str | None, option("blb|bootstrap|wald|none", "Default blb from 50,000 people, else bootstrap.")
     ] = None,

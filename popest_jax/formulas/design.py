@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from popest_jax.errors import EstimationError, InputError, first_few, unknown
-from popest_jax.formulas.parsing import MAX_COLUMNS, Column, Formula, Values
+from popest_jax.formulas.parsing import MAX_COLUMNS, Column, Formula, Values, lagged
 
 # A column is redundant when the others reproduce it to this share of its length.
 _REDUNDANT = 1e-10
@@ -24,12 +24,19 @@ class Scored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Basis:
-    """A formula's columns. Coefficients in the user's units are `scaling @` those that are fitted."""
+    """A formula's columns. Coefficients in the user's units are `scaling @` those that are fitted.
+
+    Attributes:
+        groups: the levels of each (1 | x).
+        open_ended: factors, such as C(year), whose later values count as their last level.
+    """
 
     name: str
     levels: dict[str, list[str]]
     columns: list[Column]
     scaling: Float[np.ndarray, "column column"]
+    groups: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    open_ended: Sequence[str] = ()
 
     @property
     def labels(self) -> list[str]:
@@ -62,6 +69,11 @@ class Basis:
         matrix[used] = found.T @ self.scaling
         return matrix
 
+    def members(self, group: str, scored: Scored) -> Int[np.ndarray, " profile"]:
+        """Each profile's level in a (1 | x), from 1; and 0 for a level that the fit never met."""
+        values = pd.Categorical(scored.values[group])
+        return 1 + np.append(pd.Index(self.groups[group]).get_indexer(values.categories), -1)[values.codes]
+
     def _factors(self) -> set[str]:
         return {factor for column in self.columns for factor, _ in column} | set(self.levels)
 
@@ -80,7 +92,12 @@ class Basis:
                     "Look for the logarithm of zero, a division by zero or a wrong value."
                 )
             return values
-        places = np.append(pd.Index(self.levels[label]).get_indexer(values.categories), -1)[values.codes]
+        places = np.append(pd.Index(self.levels[label]).get_indexer(values.categories), -1)
+        if label in self.open_ended:
+            places[:-1][values.categories.astype(float) > float(self.levels[label][-1])] = (
+                len(self.levels[label]) - 1
+            )
+        places = places[values.codes]
         if (places < 0).any():
             raise InputError(
                 f"{label} has the level {first_few(map(repr, values[places < 0].unique()))}, for which the "
@@ -124,12 +141,16 @@ def learn_basis(name: str, formula: Formula, parts: Sequence[Scored], notes: lis
         )
     if not kept:
         raise InputError(f"The formula for {name} has no column that can be estimated. Give it an intercept.")
-    return Basis(name, levels, [columns[place] for place in kept], scaling)
+    # Some outputs may lack a lag's columns, which therefore mix with no others.
+    apart = np.array([any(lagged(factor) for factor, _ in columns[place]) for place in kept])
+    scaling = np.where((apart | apart[:, None]) & ~np.eye(len(kept), dtype=bool), 0.0, scaling)
+    groups = {factor.label: _levels(factor.label, parts)[0] for factor in formula.groups}
+    return Basis(name, levels, [columns[place] for place in kept], scaling, groups)
 
 
 def _levels(label: str, parts: Sequence[Scored]) -> tuple[list[str], list[str]]:
     """The levels in the scored rows, and those that occur only elsewhere."""
-    columns: list[pd.Categorical] = [part.values[label] for part in parts]  # pyright: ignore[reportAssignmentType]
+    columns = [pd.Categorical(part.values[label]) for part in parts]
     order = list(columns[0].categories)
     if not all(column.categories.equals(columns[0].categories) for column in columns):
         # Only numbers turned into levels differ from part to part.
@@ -140,9 +161,8 @@ def _levels(label: str, parts: Sequence[Scored]) -> tuple[list[str], list[str]]:
         for column, part in zip(columns, parts, strict=True)
         for level in column[part.steps > 0].unique()
     }
-    return [level for level in order if level in scored], [
-        level for level in order if level in anywhere - scored
-    ]
+    unscored = anywhere - scored
+    return [level for level in order if level in scored], [level for level in order if level in unscored]
 
 
 def _triangle(matrix: np.ndarray) -> np.ndarray:

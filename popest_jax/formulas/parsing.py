@@ -29,7 +29,7 @@ _TOKEN = re.compile(
 )
 _NAME = re.compile(r"`.+`|[^\W\d][\w.]*", re.DOTALL)
 _MATH = {"log": np.log, "sqrt": np.sqrt, "exp": np.exp, "I": np.positive}
-_FUNCTIONS = ("bands", "C", *_MATH)
+_FUNCTIONS = ("bands", "C", "lag", *_MATH)
 _ARITHMETIC = {
     ast.Add: np.add,
     ast.Sub: np.subtract,
@@ -90,7 +90,16 @@ class Factor:
                     f"{self.label} compares {name!r}, which holds numbers, with text. Drop the quotes."
                 )
         with np.errstate(all="ignore"):
-            numbers = _calculate(self.expression, values)
+            # A variable by itself may stay in small whole numbers, in which arithmetic could overflow.
+            numbers = (
+                values[0]
+                if self.is_variable
+                else _calculate(
+                    self.expression,
+                    [one if isinstance(one, pd.Categorical) else one.astype(float) for one in values],
+                )
+            )
+        numbers = np.asarray(numbers)
         if self.cuts:
             bands = np.where(np.isnan(numbers), -1, np.searchsorted(self.cuts, numbers, side="right"))
             edges = [level_name(cut) for cut in self.cuts]
@@ -101,10 +110,12 @@ class Factor:
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """`skeleton` is the formula with `f0`, `f1`, ... in place of its factors."""
+    """`skeleton` is the formula with `f0`, `f1`, ... in place of its factors. `groups` are those in (1 |
+    x)."""
 
     factors: tuple[Factor, ...]
     skeleton: str
+    groups: tuple[Factor, ...] = ()
 
     def columns(self, levels: Mapping[str, Sequence[str]]) -> list[Column]:
         """The columns, with treatment contrasts, given the levels of the factors that have any."""
@@ -135,6 +146,11 @@ class Formula:
         ]
 
 
+def lagged(name: str) -> str | None:
+    """The x of a variable lag(x)."""
+    return name[4:-1] if name.startswith("lag(") and name.endswith(")") else None
+
+
 def level_name(number: float) -> str:
     return f"{number + 0.0:.15g}"
 
@@ -146,13 +162,15 @@ def as_levels(numbers: np.ndarray) -> pd.Categorical:
 
 
 @functools.lru_cache(maxsize=256)
-def parse_formula(text: str) -> Formula:
+def parse_formula(text: str, shrunk: bool = False) -> Formula:
+    """With `shrunk`, the formula may add terms such as (1 | town)."""
     tokens = _TOKEN.findall(unicodedata.normalize("NFC", text))
     if tokens[:1] == ["~"]:
         tokens = tokens[1:]
     if not 0 < len(tokens) <= _MAX_TOKENS:
         raise InputError(f"A formula needs from 1 to {_MAX_TOKENS} parts, as in '~ female + region'.")
     factors: dict[str, Factor] = {}
+    tokens, groups = _without_groups(tokens) if shrunk else (tokens, ())
     skeleton, place = [], 0
     while place < len(tokens):
         token, end = tokens[place], place + 1
@@ -170,10 +188,27 @@ def parse_formula(text: str) -> Formula:
             )
         skeleton.append(token)
         place = end
-    formula = Formula(tuple(factors.values()), " ".join(skeleton))
+    formula = Formula(tuple(factors.values()), " ".join(skeleton), groups)
     if formula.skeleton != "1" and not _terms(formula.skeleton):
         raise InputError("The formula has no terms. Write '~ 1' for a constant.")
     return formula
+
+
+def _without_groups(tokens: list[str]) -> tuple[list[str], tuple[Factor, ...]]:
+    """The formula without its terms (1 | x), and those x as categories."""
+    groups = {}
+    while starts := [place for place in range(len(tokens)) if tokens[place : place + 3] == ["(", "1", "|"]]:
+        start, end = starts[0], _closing(tokens, starts[0])
+        if (
+            tokens[start - 1 : start] not in ([], ["+"])
+            or tokens[end : end + 1] not in ([], ["+"])
+            or end - start < 5
+        ):
+            raise InputError("A shrunk effect is a term of its own, as in '~ female + (1 | town)'.")
+        factor = _factor(tokens[start + 3 : end - 1])
+        groups[factor.label] = dataclasses.replace(factor, label=f"(1 | {factor.label})", as_levels=True)
+        tokens = tokens[: start - 1] + tokens[end:] if start else ["1", *tokens[end:]]
+    return tokens, tuple(groups.values())
 
 
 def parse_factor(text: str) -> Factor:
@@ -223,6 +258,15 @@ def _factor(tokens: list[str]) -> Factor:
     label = "".join(tokens).replace(",", ", ").replace("`", "")
     variables: dict[str, str] = {}
     source = []
+    # Last year's value is a variable in its own right.
+    while places := [
+        k for k in range(len(tokens) - 3) if (tokens[k], tokens[k + 1], tokens[k + 3]) == ("lag", "(", ")")
+    ]:
+        tokens = [
+            *tokens[: places[0]],
+            f"`lag({tokens[places[0] + 2].strip('`')})`",
+            *tokens[places[0] + 4 :],
+        ]
     for token, following in zip(tokens, [*tokens[1:], ""], strict=True):
         if _NAME.fullmatch(token) and following == "(":
             if token not in _FUNCTIONS:

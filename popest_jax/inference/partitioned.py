@@ -128,6 +128,18 @@ def _scores(
     )
 
 
+def _unit_scores(
+    log_likelihood: LogLikelihood, params: np.ndarray, directions: np.ndarray, sample: Sample
+) -> np.ndarray:
+    sample, step = jax.device_put(sample), 1e-6 if has_float64() else 1e-2
+    points = np.vstack([params, params + step * directions])
+    values = np.array(
+        jax.device_get([_evaluate(log_likelihood, point, sample)[2] for point in points]), float
+    )
+    weights = np.ravel(sample.weights)
+    return ((values[1:] - values[0]) / step * np.sqrt(weights))[:, weights > 0]
+
+
 def _total(terms: Iterable[ArrayLike]) -> Any:
     """Partitions may work in float32; their totals are added in float64."""
     return sum(np.asarray(term, np.float64) for term in terms)
@@ -157,6 +169,12 @@ class Partitioned:
             rows[0] for rows in self._each(derivatives, params, outputs=(GRADIENT,), method=method)
         )
         return -(hessian + hessian.T) / 2
+
+    def unit_scores(
+        self, params: ArrayLike, directions: Float[ArrayLike, "direction parameter"]
+    ) -> Float[np.ndarray, "direction unit"]:
+        """The slope of each unit's log-likelihood along some directions, times the root of its weight."""
+        return np.hstack(list(self._each(_unit_scores, params, directions)))
 
     def scores(
         self, params: ArrayLike, influence: Float[ArrayLike, "quantity parameter"], method: Method

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import jax
 
 from popest_jax.errors import InputError, WriteError
-from popest_jax.files import PathLike
+from popest_jax.files import PathLike, write_text
 from popest_jax.inference.workers import open_workers
 from popest_jax.options import LEVEL, SEED, check_flag
 from popest_jax.register.data.spec import Spec, SpecLike
@@ -18,7 +19,7 @@ from popest_jax.register.fitting.fitted import ModelLike, as_model, save
 from popest_jax.register.fitting.job import Job
 from popest_jax.register.models import model_and_spec
 from popest_jax.register.models.base import Model
-from popest_jax.register.options import Options, Outputs, Profile
+from popest_jax.register.options import CHOSEN_SPEC, Options, Outputs, Profile
 from popest_jax.register.solvers.encoding import covariates_of
 from popest_jax.register.solvers.problem import Problem, problem_of
 from popest_jax.results import Result
@@ -32,6 +33,7 @@ def fit(
     spec: SpecLike | Sequence[SpecLike],
     *,
     model: Model | str | None = None,
+    select: str = "auto",
     method: str = "mle",
     interval: str | None = None,
     subsets: int | None = None,
@@ -65,6 +67,8 @@ def fit(
         spec: a `Spec`, a dict with the same keys, or the path of its TOML form. For capture histories, a
             list of them gives the candidates to compare.
         model: a `Model` of your own, or a built-in's name, in place of the one that the spec names.
+        select: "auto" chooses what the spec leaves unsaid, and adds the doubt about that to the intervals.
+            "none" fits the spec as it is written.
         method: "mle", or "nuts" with its `chains` and `draws`.
         interval: "blb" (the default from 50,000 people), "bootstrap" (the default below), "wald" or "none".
         subsets: how many, under "blb" (20).
@@ -167,6 +171,8 @@ def _run(
         job = Job(given["data"], {name: given[name] for name in _READING}, options, outputs, workers)
         result = work(job)
     writes = [partial(save, result, outputs.save_model)] if outputs.save_model is not None else []
+    if outputs.out is not None and "selection" in result.details:
+        writes.append(partial(write_text, Path(outputs.out) / CHOSEN_SPEC, result.fitted.spec.to_toml()))
     for write in (*writes, partial(result.write, outputs.out)):
         try:
             write(overwrite=outputs.overwrite)

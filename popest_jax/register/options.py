@@ -16,6 +16,7 @@ from popest_jax.register.models.parameters import Structure
 from popest_jax.register.report.disclosure import Disclosure
 from popest_jax.runtime import platform
 
+CHOSEN_SPEC = "chosen_spec.toml"
 BLB_FROM = 50_000
 SUBSETS = 20
 BLB_REPLICATES = 100
@@ -41,6 +42,7 @@ class Options:
     chains: int | None = None
     draws: int | None = None
     starts: int | None = None
+    select: str | None = None
     compare: bool | None = None
     precision: str
     seed: int
@@ -62,6 +64,7 @@ class Options:
             refuse({f"--{name}": given[name] for name in names}, f"does not apply to {reason}")
 
         found["method"] = check_choice("--method", given["method"], ("mle", "nuts"))
+        found["select"] = check_choice("--select", given["select"], ("auto", "none"))
         found["compare"] = check_flag("--compare", given["compare"])
         if given["starts"] is not None:
             found["starts"] = check_count("--starts", given["starts"], 1, MAX_STARTS)
@@ -161,6 +164,9 @@ class Outputs:
                 raise InputError(f"{option} {paths[option]} needs the ending .csv, .csv.gz or .parquet.")
         files.check_outputs(paths, overwrite=overwrite, inputs=inputs)
         results.check_folder(given["out"], tables, overwrite=overwrite, inputs=[*inputs, *paths.values()])
+        files.check_folder(
+            given["out"], [CHOSEN_SPEC] * (given.get("select") == "auto"), overwrite=overwrite, inputs=inputs
+        )
         factors = {
             one.label: one for one in (parse_factor(str(text)) for text in repeated(given["breakdown"]))
         }

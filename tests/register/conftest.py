@@ -22,7 +22,7 @@ def small():
 
 @pytest.fixture(scope="session")
 def small_fit(small):
-    return register.fit(small.data, small.spec, interval="wald")
+    return register.fit(small.data, small.spec, select="none", interval="wald")
 
 
 @pytest.fixture(scope="session")

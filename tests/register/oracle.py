@@ -129,6 +129,62 @@ class RegisterOracle:
         return [self.person(rows, rows[0]["year"] == first) for rows in histories]
 
 
+class LastingOracle(RegisterOracle):
+    """Adds own lags, years abroad, a level of activity, quiet spells, unlinked people and known presence."""
+
+    def pattern(self, row, level):
+        known, registers, weights = self.coefficients, self.spec.registers, {}
+        for pattern in itertools.product((0, 1), repeat=len(registers)):
+            on = [name for name, bit in zip(registers, pattern, strict=True) if bit]
+            logit = sum(known.get(f"registers/{a}:{b}", 0.0) for a, b in itertools.combinations(on, 2))
+            for name in on:
+                lag, spread = row[f"last_{name}"], known[f"spread/{name}:lag({name})"]
+                logit += known[f"registers/{name}"] + known[f"registers/{name}:lag({name})"] * lag
+                logit += known[f"registers/{name}:newly_listed"] * row["new"]
+                logit += level * known[f"heterogeneity/{name}"] * math.exp(spread * lag)
+            quiet = known["silence/Intercept"] + known["silence/years_silent"] * row["years_silent"]
+            weights[pattern] = math.exp(logit if on else quiet)
+        return weights[tuple(row[name] for name in registers)] / sum(weights.values())
+
+    def shows(self, row, level):
+        chances = (
+            [not any(row[name] for name in self.spec.registers)] * 3
+            if level is None
+            else super().shows(row, level)
+        )
+        return np.array(chances) * [row["found"] != 0, row["found"] != 1, row["found"] != 1]
+
+    def slopes(self, prefix, row):
+        terms = {"years_abroad": row.get("years_abroad", 0), "lag(a)": row["a"] * row["listed"]}
+        return sum(self.coefficients.get(prefix + name, 0.0) * value for name, value in terms.items())
+
+    def person(self, rows, in_stock):
+        registers, known, listed, silent = self.spec.registers, self.coefficients, True, 0
+        for before, row in itertools.pairwise([dict.fromkeys([*registers, "listed"], 0), *rows]):
+            listed = bool(
+                row["returned"] or (listed and not (row["died"] or row["emigrated"] or row["removed"]))
+            )
+            row.update({f"last_{name}": before[name] * before["listed"] for name in registers})
+            row.update(listed=listed, new=row is rows[0] or row["returned"], years_silent=silent)
+            silent = (silent + 1) * (listed and not any(row[name] for name in registers))
+        z, unlinked, joint = np.linspace(-2.7, 2.7, 7), expit(known["never_linked"]), {}
+        shape = (
+            known["heterogeneity/(skew)"] * (z**3 - 3 * z) / 6
+            + known["heterogeneity/(tails)"] * (z**4 - 6 * z**2 + 3) / 24
+        )
+        shares = np.exp(shape - z**2 / 2)
+        for level, share in (*zip(z, (1 - unlinked) * shares / shares.sum(), strict=True), (None, unlinked)):
+            shown = [self.shows(row, level) if row["listed"] else np.ones(3) for row in rows]
+            for rest in itertools.product(range(3), repeat=len(rows) - 1):
+                path, probability, abroad = (PRESENT, *rest), share * shown[0][PRESENT], 0
+                for year, (a, b) in enumerate(itertools.pairwise(path)):
+                    abroad, before = (abroad + 1) * (a == ABROAD), rows[year]
+                    move = self.moves(before | {"years_abroad": abroad}, rows[year + 1], before["listed"])
+                    probability *= move[a][b] * shown[year + 1][b]
+                joint[level, path] = probability
+        return summarise(joint, 3)
+
+
 def animal(coefficients, states, classes, history, x, lost):
     """Survival depends on the state and `x`; detection on the class and the occasion; movement on `x`."""
     first, live = min(i for i, mark in enumerate(history) if mark in states), len(states)

@@ -267,6 +267,6 @@ def test_the_command_leads_to_the_same_fit(popest, small, small_fit, tmp_path):
     sources = write_office_files(small.data, small.spec, tmp_path)
     done = popest("register", "assemble", sources, "--out", tmp_path / "out", "--json")
     assert done.status == 0, done.err
-    fit = register.fit(done.json["data"], small.spec, interval="wald", unused="entry_year")
+    fit = register.fit(done.json["data"], small.spec, select="none", interval="wald", unused="entry_year")
     assert fit.log_likelihood == pytest.approx(small_fit.log_likelihood, abs=1e-4)
     np.testing.assert_array_equal(*(one.tables["population"]["registered"] for one in (fit, small_fit)))

@@ -170,7 +170,7 @@ def test_nothing_tells_the_record_of_a_level_of_one(small, popest, tmp_path, nam
 
 def test_a_coefficient_for_each_year_does_not_give_its_few_events(small):
     spec = dataclasses.replace(small.spec, formulas={"survival": "~ C(year)"})
-    result = register.fit(small.data, spec, interval="wald", starts=1, min_cell=LIMIT)
+    result = register.fit(small.data, spec, select="none", interval="wald", starts=1, min_cell=LIMIT)
     deaths = small.data.groupby("year")["died"].sum().iloc[1:]
     survival = result.tables["probabilities"].query("probability == 'survival'")["estimate"]
     assert list(survival.isna()) == list(deaths.between(1, LIMIT - 1)) and survival.isna().any()

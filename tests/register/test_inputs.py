@@ -7,12 +7,13 @@ import pandas as pd
 import pytest
 
 from popest_jax import EstimationError, InputError, register
+from tests.register.conftest import structure_of
 
 EVENTS = ["died", "emigrated", "returned"]
 
 
 def fit(frame, spec, **options):
-    return register.fit(frame, spec, interval="wald", **options)
+    return register.fit(frame, spec, select="none", interval="wald", **options)
 
 
 def same_fit(result, expected):
@@ -40,10 +41,47 @@ def test_words_for_yes_other_headers_and_text_ids(small, small_fit, tmp_path):
         job=np.where(small.data["job"], "x", ""), died=np.where(small.data["died"], "yes", "no")
     )
     data["id"] = data["id"].astype(str).replace({"13": "012"})
+    with pytest.raises(InputError, match=r"only in their zeros.*'12'.*match_ids"):
+        fit(data, small.spec)
     data.rename(columns={"family_income": "Family Income"}).to_csv(
         tmp_path / "data.csv", sep=";", index=False
     )
-    same_fit(fit(tmp_path / "data.csv", small.spec), small_fit)
+    same_fit(fit(tmp_path / "data.csv", dataclasses.replace(small.spec, match_ids="exactly")), small_fit)
+
+
+def test_the_answer_to_each_question_gives_the_clean_result(small, small_fit):
+    data = with_rows(small, {"id": 1, "year": 2009}).assign(moved_house=1, age=40)
+    data["id"] = data["id"].astype(str).where(data["year"] < 2006, data["id"].astype(str).str.zfill(6))
+    data["year"] = "01/07/" + data["year"].astype(str)
+    result = fit(
+        data, dataclasses.replace(small.spec, years=[2003, 2008], match_ids="loosely"), unused="moved_house"
+    )
+    same_fit(result, small_fit)
+    assert result.read.startswith("3,000 people on 3 registers, by year from 2003 to 2008")
+    assert [result.columns[name] for name in ("age", "female", "died")] == ["unused", "covariate", "death"]
+
+
+def test_with_nobody_on_any_register_there_is_no_estimate(small):
+    with pytest.raises(EstimationError, match=r"Nobody .* is on any register"):
+        fit(small.data.assign(**dict.fromkeys(small.spec.registers, 0)), small.spec)
+
+
+def test_people_count_from_their_entry_time(small, small_fit):
+    data = small.data.assign(came=small.data.groupby("id")["year"].transform("min"))
+    recorded = data[[*small.spec.registers, *EVENTS]].any(axis=1) & (data["year"] > data["came"])
+    # Only those who would have no row at all keep their first.
+    kept = recorded | (~recorded.groupby(data["id"]).transform("any") & (data["year"] == data["came"]))
+    result = fit(data[kept], dataclasses.replace(small.spec, entry_time="came"))
+    same_fit(result, small_fit)
+    pd.testing.assert_frame_equal(result.tables["population"], small_fit.tables["population"])
+
+
+def test_a_code_is_never_a_straight_line(small):
+    spec = dataclasses.replace(small.spec, formulas={"emigration": "~ town"})
+    codes = np.array(["0180", "1280", "1480"])[small.data["id"] % 3]
+    assert "emigration/town[T.1280]" in structure_of(small.data.assign(town=codes), spec).names
+    with pytest.raises(InputError, match=r"looks like codes.*C\(town\).*I\(town\)"):
+        structure_of(small.data.assign(town=codes.astype(int)), spec)
 
 
 def test_someone_first_seen_in_the_last_year_only_adds_to_the_count(small, small_fit):
@@ -155,7 +193,7 @@ def test_a_probability_of_one_is_named_and_has_no_interval(small):
 def test_counts_that_the_data_cannot_determine_are_refused(small):
     data = small.data[small.data["year"] <= 2004]
     with pytest.raises(EstimationError, match="cannot tell absence from silence"):
-        fit(data, register.Spec(registers=["job"]))
+        fit(data, register.Spec(registers=["job"]), unused=EVENTS)
 
 
 def test_a_large_first_year_needs_an_answer(small):
@@ -186,6 +224,23 @@ def test_a_stock_with_late_removals_recovers_the_truth():
         (lambda d: d.rename(columns={"female": "femal"}), "Did you mean 'femal'"),
         (lambda d: d.assign(job=d["job"].mask(d.index == 5, 2)), "neither yes nor no in row 6"),
         (lambda d: d.assign(year=d["year"].mask(d.index == 5, 20016)), "far from the other years in row 6"),
+        (
+            lambda d: d.assign(year=d["year"].mask(d.index == 5, 2009)),
+            r"row 6 \('2009'\).*years = \[2003, 2008\]",
+        ),
+        (
+            lambda d: d.assign(year=d["year"].mask(d.index == 5, 1993)),
+            r"row 6 \('1993'\).*years = \[2003, 2008\]",
+        ),
+        (lambda d: d[(d["year"] < 2008) | (d["id"] < 200)], "hardly any other row"),
+        (lambda d: d.assign(job=np.nan), "'job' is empty in every row"),
+        (lambda d: d.assign(removed=d["died"]), "'removed' could be events.*--unused removed"),
+        (lambda d: d.assign(arrival_year=d["year"]), 'entry_time = "arrival_year"'),
+        (lambda d: d.assign(freq=2), "'freq' could be a number of people"),
+        (
+            lambda d: d.assign(year=pd.to_datetime(d["year"].astype(int) * 31, unit="D")),
+            "second date in one year",
+        ),
         (lambda d: d.assign(id=d["id"].mask(d.index == 5)), "'id' is empty in row 6"),
         (lambda d: d.query("year != 2005 and emigrated + returned == 0"), "no row at all for the year 2005"),
         (lambda d: d.assign(female=np.array(["Man", "man", "Woman"])[d["id"] % 3]), "look like one category"),

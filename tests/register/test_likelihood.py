@@ -16,7 +16,7 @@ from popest_jax.register.models.patterns import PatternLogit, bits
 from popest_jax.register.solvers import partitions as prepare
 from popest_jax.register.solvers.stretches import weighted_log_likelihood
 from tests.register.conftest import structure_of
-from tests.register.oracle import RegisterOracle, animal
+from tests.register.oracle import LastingOracle, RegisterOracle, animal
 
 REGISTERS = ["a", "b", "c"]
 EVENTS = {"death": "died", "emigration": "emigrated", "reimmigration": "returned", "struck_off": "removed"}
@@ -46,6 +46,24 @@ EVERYTHING = register.Spec(
 )
 # Without events, survival is 1 and several transitions have probability zero.
 BARE = register.Spec(registers=REGISTERS, first_year="arrivals", formulas={"registers": "~ x"})
+LASTING = register.Spec(
+    registers=REGISTERS,
+    false_positives=["c"],
+    pairs=["a:c"],
+    heterogeneity="flexible",
+    never_linked=True,
+    score_arrivals=True,
+    known_presence="found",
+    first_year="arrivals",
+    events=EVENTS,
+    formulas={
+        "emigration": "~ lag(a)",
+        "reimmigration": "~ years_abroad",
+        "registers": "~ lag(register) + newly_listed",
+        "spread": "~ 0 + lag(register)",
+        "silence": "~ years_silent",
+    },
+)
 
 
 def random_panel(spec, people=45, years=5):
@@ -66,7 +84,13 @@ def random_panel(spec, people=45, years=5):
             rows.append(row | {name: int(rng.random() < 0.3) for name in REGISTERS})
             if row["died"]:
                 break
-    return pd.DataFrame(rows)
+    frame = pd.DataFrame(rows)
+    if not spec.events:
+        return frame.drop(columns=list(EVENTS.values()))
+    # Answers that no event rules out: silent years of people who never have an event.
+    asked = (frame[[*REGISTERS[:2]]].sum(axis=1) == 0) & frame["id"].duplicated() & (frame.index % 2 == 0)
+    asked &= frame[list(EVENTS.values())].sum(axis=1).groupby(frame["id"]).transform("sum") == 0
+    return frame.assign(found=pd.Series(rng.integers(2, size=len(frame))).where(asked))
 
 
 def random_histories():
@@ -88,7 +112,9 @@ MULTISTATE = register.Spec(
 
 def enumerated(spec, frame, coefficients):
     if spec.is_register:
-        return RegisterOracle(spec, coefficients).people(frame), np.ones(frame["id"].nunique())
+        return (LastingOracle if spec == LASTING else RegisterOracle)(spec, coefficients).people(
+            frame
+        ), np.ones(frame["id"].nunique())
     rows = frame.itertuples()
     return [animal(coefficients, "AB", 2, row.ch, row.x, row.n < 0) for row in rows], frame[
         "n"
@@ -96,7 +122,7 @@ def enumerated(spec, frame, coefficients):
 
 
 @pytest.fixture(
-    scope="module", params=[EVERYTHING, BARE, MULTISTATE], ids=["everything", "bare", "multistate"]
+    scope="module", params=[EVERYTHING, LASTING, MULTISTATE], ids=["everything", "lasting", "multistate"]
 )
 def case(request):
     spec = request.param
@@ -138,13 +164,10 @@ def test_smoothing_viterbi_and_flows_match_enumeration(case, tmp_path):
     decoded = pd.read_parquet(tmp_path / "states.parquet")
     decoded = decoded.sort_values("id", key=lambda ids: ids.astype(int), kind="stable")
     people, _ = enumerated(spec, frame, dict(zip(structure.names, params, strict=True)))
+    states = list(dict.fromkeys(structure.statement.states))
     smoothed = np.concatenate([person.smoothed for person in people])
-    np.testing.assert_allclose(
-        decoded[[f"p_{state}" for state in structure.statement.states]], smoothed, atol=1e-10
-    )
-    assert list(decoded["state"]) == [
-        structure.statement.states[state] for person in people for state in person.best
-    ]
+    np.testing.assert_allclose(decoded[[f"p_{state}" for state in states]], smoothed, atol=1e-10)
+    assert list(decoded["state"]) == [states[state] for person in people for state in person.best]
     if spec.is_register:
         pairs = np.concatenate([person.pairs for person in people])
         expected = frame.assign(
@@ -208,7 +231,7 @@ def test_200_occasions_give_no_nan(tmp_path, float64):
     histories = ["1" + "0" * 198 + "1", "1" * 200, "1" + "0" * 199]
     histories += ["1" + "".join(rng.choice(list("0111"), 199)) for _ in range(20)]
     frame, spec = pd.DataFrame({"ch": histories}), register.Spec(model="cjs")
-    result = register.fit(frame, spec, interval="wald", decode=tmp_path / "states.csv")
+    result = register.fit(frame, spec, select="none", interval="wald", decode=tmp_path / "states.csv")
     decoded = pd.read_csv(tmp_path / "states.csv")
     assert np.isfinite(result.summary().to_numpy()).all()
     np.testing.assert_allclose(decoded["p_alive"] + decoded["p_dead"], 1)
@@ -249,7 +272,9 @@ def test_likelihood_and_blb_step_lower_for_accelerators(platform, precision):
 
 
 def test_float32_is_within_a_tenth_of_a_standard_error(small, small_fit):
-    single = register.fit(small.data, small.spec, interval="wald", precision="float32").summary()
+    single = register.fit(
+        small.data, small.spec, select="none", interval="wald", precision="float32"
+    ).summary()
     double = small_fit.summary()
     assert ((single["estimate"] - double["estimate"]).abs() < 0.1 * double["standard_error"]).all()
     np.testing.assert_allclose(single["standard_error"], double["standard_error"], rtol=0.02)
@@ -260,5 +285,5 @@ def test_similar_data_do_not_compile_again(small, small_fit, compilations):
     renamed = other.data.rename(columns={"female": "sex"})
     spec = dataclasses.replace(small.spec, formulas=dict.fromkeys(small.spec.formulas, "~ sex"))
     with compilations() as compiled:
-        register.fit(renamed, spec, interval="wald")
+        register.fit(renamed, spec, select="none", interval="wald")
     assert compiled == []

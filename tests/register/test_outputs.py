@@ -44,7 +44,7 @@ def test_goodness_of_fit_adds_up_and_accepts_the_true_model(small, small_fit):
     "options", [{"replicates": 200}, {"interval": "blb", "subsets": 4}, {"method": "nuts", "draws": 300}]
 )
 def test_every_kind_of_interval_is_close_to_walds(small, small_fit, options):
-    result = register.fit(small.data, small.spec, **options)
+    result = register.fit(small.data, small.spec, select="none", **options)
     ratio = widths(result.summary()) / widths(small_fit.summary())
     assert ratio.between(0.6, 1.6).all()
     assert ratio.median() == pytest.approx(1, abs=0.1)
@@ -55,7 +55,7 @@ def test_every_kind_of_interval_is_close_to_walds(small, small_fit, options):
 def test_the_route_for_large_data_gives_the_same_fit(small, small_fit, monkeypatch):
     monkeypatch.setattr(estimate, "_HESSIAN_WORK", 0)
     monkeypatch.setattr(estimate, "_SUBSAMPLE_STEPS", 9900)
-    result = register.fit(small.data, small.spec, interval="none")
+    result = register.fit(small.data, small.spec, select="none", interval="none")
     np.testing.assert_allclose(result.summary()["estimate"], small_fit.summary()["estimate"], atol=1e-3)
     assert result.summary()["lower"].isna().all()
     assert result.to_dict()["population"][-1]["present"]["lower"] is None
@@ -112,7 +112,11 @@ def test_predictions_follow_the_coefficients(small_fit):
 
 def test_a_saved_model_applies_to_the_next_year(small, small_fit, tmp_path, popest, small_files):
     earlier = register.fit(
-        small.data.query("year < 2008"), small.spec, interval="wald", save_model=tmp_path / "m.json"
+        small.data.query("year < 2008"),
+        small.spec,
+        select="none",
+        interval="wald",
+        save_model=tmp_path / "m.json",
     )
     assert register.load(tmp_path / "m.json").coefficients == pytest.approx(
         dict(earlier.summary()["estimate"])
@@ -133,7 +137,7 @@ def test_a_saved_model_applies_to_the_next_year(small, small_fit, tmp_path, pope
 
 
 def test_leaving_out_false_positives_fits_worse_and_hides_absence(small):
-    tables = register.fit(small.data, small.spec, interval="none", compare=True).tables
+    tables = register.fit(small.data, small.spec, select="none", interval="none", compare=True).tables
     assert list(tables["models"]["model"]) == ["full", "no false positives"]
     assert tables["models"]["log_likelihood"].is_monotonic_decreasing
     assert list(tables["models"]["n_parameters"].diff().dropna()) == [-2]
@@ -142,7 +146,9 @@ def test_leaving_out_false_positives_fits_worse_and_hides_absence(small):
 
 
 def test_out_holds_the_result_and_no_person(popest, small_files, small_fit, tmp_path):
-    done = popest("register", "fit", *small_files, "--interval", "wald", "--out", tmp_path)
+    done = popest(
+        "register", "fit", *small_files, "--select", "none", "--interval", "wald", "--out", tmp_path
+    )
     assert done.out.startswith("In year 2008,")
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["log_likelihood"] == pytest.approx(small_fit.log_likelihood)
@@ -180,6 +186,46 @@ def test_decoding_never_replaces_the_data(popest, small_files):
     assert (
         "another file of this run" in popest("register", "fit", *small_files, "--decode", small_files[0]).err
     )
+
+
+@pytest.mark.parametrize("option", ["--decode", "--leave-out", "--save-model", "--out", "simulate"])
+def test_a_users_file_is_replaced_only_on_request(option, popest, small_files, tmp_path):
+    own = tmp_path / {"--out": "flows.csv", "simulate": "spec.toml"}.get(option, "mine.csv")
+    own.write_text("mine")
+    arguments = [
+        "fit",
+        *small_files,
+        "--select",
+        "none",
+        "--interval",
+        "none",
+        option,
+        tmp_path if option == "--out" else own,
+    ]
+    arguments = ["simulate", "--people", 9, "--out", tmp_path] if option == "simulate" else arguments
+    refused = popest("register", *arguments)
+    assert (refused.status, refused.out, own.read_text()) == (2, "", "mine")
+    assert [path.name for path in tmp_path.iterdir()] == [own.name]
+    assert popest("register", *arguments, "--overwrite").status == 0
+    assert own.read_text() != "mine"
+
+
+def test_files_about_people_are_private_and_a_failed_write_still_prints(
+    popest, small_files, tmp_path, monkeypatch
+):
+    states, left = tmp_path / "states.csv", tmp_path / "left.csv"
+    arguments = ["fit", *small_files, "--select", "none", "--interval", "none", "--decode", states]
+    assert popest("register", *arguments, "--leave-out", left).status == 0
+    assert [path.stat().st_mode & 0o777 for path in (states, left)] == [0o600, 0o600]
+
+    def edited_meanwhile(*given):
+        states.write_text("mine")
+        return estimate.estimate(*given)
+
+    monkeypatch.setattr("popest_jax.register.fitting.job.estimate", edited_meanwhile)
+    done = popest("register", *arguments, "--out", tmp_path / "run")
+    assert (done.status, done.out[:13], states.read_text()) == (2, "In year 2008,", "mine")
+    assert (tmp_path / "run" / "result.json").exists()
 
 
 def test_the_simulator_writes_what_it_holds(popest, tmp_path):

@@ -22,7 +22,7 @@ class Settled(register.RegisterModel):
 def test_it_is_simulated_fitted_and_saved_like_a_built_in(monkeypatch, popest, tmp_path):
     simulated = register.simulate(3000, model=Settled(), coefficients={NAME: -1.5}, years=8, registers=4)
     result = register.fit(
-        simulated.data, simulated.spec, model=Settled(), interval="wald", out=tmp_path / "run"
+        simulated.data, simulated.spec, model=Settled(), select="none", interval="wald", out=tmp_path / "run"
     )
     assert result.estimates[NAME].lower < -1.5 < result.estimates[NAME].upper < 0
     last = result.tables["population"].iloc[-1]
@@ -41,6 +41,8 @@ def test_it_is_simulated_fitted_and_saved_like_a_built_in(monkeypatch, popest, t
         tmp_path / "data.csv",
         "--spec",
         tmp_path / "spec.toml",
+        "--select",
+        "none",
         "--interval",
         "wald",
         "--json",

@@ -12,7 +12,16 @@ def fitted(shared_data, popest, tmp_path):
         (tmp_path / "spec.toml").write_text(register.Spec(**keys).to_toml())
         data = shared_data / "register" / f"{name}.csv"
         done = popest(
-            "register", "fit", data, "--spec", tmp_path / "spec.toml", "--interval", "wald", "--json"
+            "register",
+            "fit",
+            data,
+            "--spec",
+            tmp_path / "spec.toml",
+            "--select",
+            "none",
+            "--interval",
+            "wald",
+            "--json",
         )
         assert done.status == 0, done.err
         return done.json

@@ -15,8 +15,8 @@ from popest_jax import register
 from popest_jax.register.solvers import partitions as prepare
 from popest_jax.runtime import platform
 
-BLB = {"subsets": 4, "replicates": 100}
-OPTIONS = ["--subsets", "4", "--replicates", "100", "--json"]
+BLB = {"select": "none", "subsets": 4, "replicates": 100}
+OPTIONS = ["--select", "none", "--subsets", "4", "--replicates", "100", "--json"]
 
 
 def command(small_files, *options):
@@ -103,6 +103,8 @@ def test_a_killed_command_continues(small_files, local, tmp_path, popest):
         "fit",
         changed,
         *small_files[1:],
+        "--select",
+        "none",
         "--interval",
         "wald",
         "--json",
@@ -123,7 +125,7 @@ def test_several_devices_give_the_same_answer(small_files, local):
 
 def test_partitions_add_up_to_the_whole(small, small_fit, monkeypatch):
     monkeypatch.setattr(prepare, "_MOST_STEPS", 3000)
-    result = register.fit(small.data, small.spec, interval="wald")
+    result = register.fit(small.data, small.spec, select="none", interval="wald")
     assert result.log_likelihood == pytest.approx(small_fit.log_likelihood, abs=1e-8)
     for name, column in (("population", "present"), ("goodness_of_fit", "expected")):
         assert list(result.tables[name][column]) == pytest.approx(list(small_fit.tables[name][column]))

@@ -23,7 +23,7 @@ def test_a_saved_model_applies_as_before():
 def test_a_checkpoint_folder_continues_to_the_same_answer(tmp_path):
     folder = shutil.copytree(STORED / "checkpoints", tmp_path / "checkpoints")
     before = {path: path.stat().st_mtime_ns for path in folder.iterdir()}
-    result = register.fit(DATA, STORED / "spec.toml", replicates=20, out=tmp_path)
+    result = register.fit(DATA, STORED / "spec.toml", select="none", replicates=20, out=tmp_path)
     assert {path: path.stat().st_mtime_ns for path in folder.iterdir()} == before
     assert_as_stored(result.summary().reset_index(), "estimates.csv")
     assert_as_stored(result.tables["population"], "population.csv")

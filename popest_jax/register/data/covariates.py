@@ -8,12 +8,17 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from popest_jax.errors import InputError, unknown
-from popest_jax.formulas.parsing import Factor, Values
+from popest_jax.formulas.parsing import Factor, Values, lagged
 from popest_jax.formulas.variables import read_variable
-from popest_jax.register.data.spec import Spec
+from popest_jax.register.data.spec import OWN_REGISTER, Spec
 from popest_jax.tables import Table, name_key
+from popest_jax.tables.roles import words_of
 
 MISSING = -1
+_PLACES = (
+    "code id town city municipality commune kommun kommune gemeente gemeinde county district province region "
+)
+_PLACE_WORDS = set(f"{_PLACES} parish postcode zip fips nuts lau".split())
 
 
 class Covariate(NamedTuple):
@@ -46,7 +51,7 @@ def derived_variables(spec: Spec) -> dict[str, str]:
     """What each name that needs no column stands for, by its key."""
     names = {"years_since_entry": "years_since_entry", "time": "time"}
     if spec.is_register:
-        names[spec.time or "year"] = "time"
+        names |= {spec.time or "year": "time", "newly_listed": "newly_listed", "years_silent": "years_silent"}
     if spec.birth_time is not None:
         names["age"] = "age"
     return {name_key(name): meaning for name, meaning in names.items()}
@@ -79,11 +84,16 @@ def read_covariates(
     if spec.birth_time is not None:
         found[name_key(spec.birth_time)] = from_numbers(table.numbers(spec.birth_time))
     for factor in factors:
-        for name in factor.variables:
+        for written in factor.variables:
+            name = lagged(written) or written
             key = name_key(name)
+            if name != written and key in map(name_key, (*spec.registers, OWN_REGISTER)):
+                continue
             if key in roles:
                 raise InputError(
-                    f"{name!r} is a register or an event, so it cannot be a covariate. Remove it."
+                    f"{name!r} is a register or an event, so it cannot be a covariate. Remove it or, for "
+                    "last "
+                    f"year's register, write lag({name})."
                 )
             if key in derived:
                 if table.find(name) and key != name_key(spec.time or "year"):
@@ -93,7 +103,26 @@ def read_covariates(
                 raise unknown("column", name, [*table.columns, *extra], table.name)
             elif key not in found:
                 found[key] = _read(table, name, factor.as_levels)
+            if (
+                spec.is_register
+                and factor in spec.factors()
+                and factor.is_variable
+                and not factor.as_levels
+                and key in found
+            ):
+                _refuse_codes(table, name, found[key])
     return found
+
+
+def _refuse_codes(table: Table, name: str, covariate: Covariate) -> None:
+    """Codes lose their leading zeros in many formats, and then only the name tells them from numbers."""
+    values = covariate.values
+    is_whole = isinstance(values, np.ndarray) and len(values) > 2 and (values % 1 == 0).all()
+    if is_whole and set(words_of(name)) - {"of", "nr", "no", "number"} <= _PLACE_WORDS:
+        raise InputError(
+            f"{table.name}: column {name!r} looks like codes, which a formula would take as a straight line. "
+            f"Write C({name}) for a level each, (1 | {name}) for shrunk levels, or I({name}) for the line."
+        )
 
 
 def _read(table: Table, name: str, as_levels: bool) -> Covariate:

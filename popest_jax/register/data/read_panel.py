@@ -4,29 +4,29 @@ import dataclasses
 
 import numpy as np
 
-from popest_jax.errors import InputError, first_few
+from popest_jax.errors import InputError
 from popest_jax.formulas.parsing import Factor
+from popest_jax.register.data import checks
 from popest_jax.register.data import events as kinds
 from popest_jax.register.data.covariates import MISSING, Covariate
 from popest_jax.register.data.events import among, is_listed
 from popest_jax.register.data.findings import Finding, Reading
-from popest_jax.register.data.panel import Panel, running_registers
+from popest_jax.register.data.panel import FOUND, NOT_FOUND, Panel, register_mask, running_registers
 from popest_jax.register.data.rows import ENTRY, RowMask, Rows, read_rows
 from popest_jax.register.data.rules import Listing, disagreeing_repeats, follow_listing, offenders
 from popest_jax.register.data.spec import EVENTS, Spec
-from popest_jax.register.data.steps import carried, distinct
-from popest_jax.tables import Table, name_key
-
-MAX_STOPPED_REGISTERS = 12
-# With this many people, a year without a single row is a year that the file lacks.
-_MANY_PEOPLE = 200
-# A register that should show this many people in a year, and shows none, cannot have been running.
-SURELY_SEEN = 30
+from popest_jax.register.data.steps import carried
+from popest_jax.tables import Table
 
 
 def read_panel(table: Table, spec: Spec, factors: list[Factor], leave_out: bool) -> Reading:
     notes: list[str] = []
     rows, ids, times = read_rows(table, spec, factors, notes)
+    columns, count = checks.column_roles(table, spec, factors), len(rows)
+    if spec.years is not None:
+        rows = rows.take((rows.time >= spec.years[0] - times[0]) & (rows.time <= spec.years[1] - times[0]))
+        times = range(times[0], min(times[-1], spec.years[1]) + 1)
+    outside = count - len(rows)
     repeat, differs = disagreeing_repeats(rows)
     broken = {"two rows for one year that disagree": rows.person[differs]}
     rows = rows.take(~repeat)
@@ -34,10 +34,11 @@ def read_panel(table: Table, spec: Spec, factors: list[Factor], leave_out: bool)
     rows = rows.take(~early)
     if not len(rows):
         raise InputError(
-            f"{table.name} has no row at or after anyone's entry. Check the registers and entry_time."
+            f"{table.name} has no row at or after anyone's entry. Check the registers, years and entry_time."
         )
     times = range(times[0] + int(rows.time.min()), times[-1] + 1)
     rows = dataclasses.replace(rows, time=rows.time - rows.time.min())
+    rows, late = _from_entry(rows, times)
 
     listing = follow_listing(rows, spec, _in_stock(rows, spec, times))
     broken |= {
@@ -48,6 +49,9 @@ def read_panel(table: Table, spec: Spec, factors: list[Factor], leave_out: bool)
     findings = [
         Finding("rows read", len(table)),
         Finding("rows that repeat another exactly", int((repeat & ~differs).sum()), "counted once"),
+        *[Finding("rows outside the spec's years", outside, "left out")] * (spec.years is not None),
+        *[Finding("people whose first row is after their entry", late, "listed and silent until then")]
+        * bool(late),
         Finding("empty rows before a person's entry", int(early.sum()), "skipped"),
         *(
             Finding(f"people with {rule}", count, "left out")
@@ -64,10 +68,15 @@ def read_panel(table: Table, spec: Spec, factors: list[Factor], leave_out: bool)
     _refuse_blanks(table, rows, spec, listing)
     findings += _unscored(rows, spec, times, listing)
     rows, kind = rows.take(~listing.after_death), listing.kind[~listing.after_death]
+    if spec.known_presence is not None:
+        rows = _with_usable_answers(rows, kind, spec, findings)
     panel = _panel(rows, kind, spec, times, findings)
-    _check_years(table, panel, notes)
-    _refuse_silent_years(table, panel)
-    return Reading(panel, ids[rows.person[panel.bounds[:-1]]], findings, notes, left_out)
+    checks.check_years(table, panel, notes)
+    checks.refuse_silent_years(table, panel)
+    registers = f"{len(spec.registers)} register{'s' * (len(spec.registers) > 1)}"
+    events = f"recorded events: {', '.join(spec.events)}" if spec.events else "no recorded events"
+    read = f"{len(panel.counts):,} people on {registers}, by year from {times[0]} to {times[-1]}; {events}"
+    return Reading(panel, ids[rows.person[panel.bounds[:-1]]], findings, notes, left_out, read, columns)
 
 
 def _entry_times(rows: Rows, where: np.ndarray | slice) -> np.ndarray:
@@ -83,6 +92,46 @@ def _before_entry(rows: Rows, spec: Spec, times: range) -> RowMask:
         filler |= _entry_times(rows, slice(None)) - times[0] > rows.time
     filler &= (rows.pattern == 0) & (rows.events == 0)
     return carried(filler, rows.first | ~filler) if filler.any() else filler
+
+
+def _from_entry(rows: Rows, times: range) -> tuple[Rows, int]:
+    """Give a silent row at their entry to those whose first row is later, unless that row is a return."""
+    if ENTRY not in rows.covariates:
+        return rows, 0
+    firsts = np.flatnonzero(rows.first & ~rows.event("reimmigration"))
+    entry = np.maximum(_entry_times(rows, firsts) - times[0], 0)
+    late = entry < rows.time[firsts]
+    if not late.any():
+        return rows, 0
+    added = firsts[late] + np.arange(late.sum())
+    rows = rows.take(np.insert(np.arange(len(rows)), firsts[late], firsts[late]))
+    rows.time[added] = entry[late]
+    rows.pattern[added] = rows.events[added] = rows.blank[added] = rows.known[added] = 0
+    return rows, len(added)
+
+
+def _with_usable_answers(rows: Rows, kind: np.ndarray, spec: Spec, findings: list[Finding]) -> Rows:
+    """A survey is the truth about a listed person, except where a recorded event says otherwise."""
+    absent, open_ = rows.known == NOT_FOUND, among(kind, kinds.LISTED, kinds.STOCK)
+    must_be_present = np.roll(
+        among(kind, kinds.DIED, kinds.EMIGRATED) & (rows.time == np.roll(rows.time, 1) + 1), -1
+    )
+    at_odds = np.where(
+        absent, is_listed(kind) & (~open_ | must_be_present), (rows.known == FOUND) & ~is_listed(kind)
+    )
+    known = rows.known * (open_ & ~at_odds)
+    allowed = register_mask(spec, spec.false_positives)
+    pattern = np.where(known == NOT_FOUND, rows.pattern & allowed, rows.pattern)
+    findings += [
+        Finding("person-years of known presence", int(np.count_nonzero(known))),
+        Finding("answers on presence that a recorded event rules out", int(at_odds.sum()), "not used"),
+        Finding(
+            "rows with register activity while known to be absent",
+            int((pattern != rows.pattern).sum()),
+            "the activity is not scored",
+        ),
+    ]
+    return dataclasses.replace(rows, known=known, pattern=pattern)
 
 
 def _in_stock(rows: Rows, spec: Spec, times: range) -> RowMask:
@@ -166,7 +215,14 @@ def _panel(rows: Rows, kind: np.ndarray, spec: Spec, times: range, findings: lis
     death[np.searchsorted(starts, deaths, side="right") - 1] = rows.time[deaths]
     pattern = rows.pattern & running_registers(spec, times).astype(rows.pattern.dtype)[rows.time]
     bounds = np.append(starts, len(rows))
-    panel = Panel(spec, times, bounds, rows.time, kind, pattern, covariates, entry, death).under(spec)
+    arrivals = kind == kinds.ARRIVED
+    has_records = bool(
+        pattern[arrivals].any() and not (rows.blank[arrivals] & 2 ** len(spec.registers) - 1).any()
+    )
+    if spec.score_arrivals and not has_records:
+        raise InputError("score_arrivals needs the registers filled in for the years of arrival. Remove it.")
+    arrays = (bounds, rows.time, kind, pattern, rows.known, covariates, entry, death)
+    panel = Panel(spec, times, *arrays, has_arrival_records=has_records).under(spec)
     person_years = int(panel.lengths.sum())
     findings += [
         Finding("rows with a covariate missing", int(gaps.sum()), "the last known value is used"),
@@ -181,64 +237,3 @@ def _panel(rows: Rows, kind: np.ndarray, spec: Spec, times: range, findings: lis
         Finding("people first seen in the last year", int((rows.time[starts] == len(times) - 1).sum())),
     ]
     return panel
-
-
-def _refuse_silent_years(table: Table, panel: Panel) -> None:
-    """Scoring a register in a year when it did not run would make present people look absent."""
-    spec, times = panel.spec, panel.times
-    scored = among(panel.kind, kinds.LISTED, kinds.STOCK, kinds.RETURNED)
-    time, pattern = panel.time[scored], panel.pattern[scored]
-    record, examples = distinct(len(time), time, pattern)
-    time, pattern, count = time[examples], pattern[examples], np.bincount(record)
-    rows = np.bincount(time, count, len(times))
-    for bit, name in enumerate(spec.registers):
-        seen = np.bincount(time, count * (pattern >> bit & 1), len(times))
-        if name in spec.register_years or not seen.any():
-            continue
-        expected = rows * seen.sum() / rows[seen > 0].sum()
-        if len(silent := np.flatnonzero((seen == 0) & (expected > SURELY_SEEN))):
-            raise InputError(
-                f"{table.name}: nobody is on {name!r} in {first_few(times[year] for year in silent)}, though "
-                "many are in other years. Give the first and last year in which it runs under "
-                f"[register_years]; if it did run throughout, write [{times[0]}, {times[-1]}] there."
-            )
-
-
-def _check_years(table: Table, panel: Panel, notes: list[str]) -> None:
-    spec, times = panel.spec, panel.times
-    intake = np.bincount(panel.time[panel.bounds[:-1]], minlength=len(times))
-    if len(times) < 2:
-        raise InputError(f"{table.name} holds only the year {times[0]}. The model needs two years or more.")
-    lacking = np.flatnonzero(
-        (np.bincount(panel.time, minlength=len(times)) == 0) & (np.cumsum(intake) >= _MANY_PEOPLE)
-    )
-    if len(lacking):
-        raise InputError(
-            f"{table.name} has no row at all for the year {first_few(times[year] for year in lacking)}, "
-            "which would read as nobody showing any sign of life. Add the year, or number equally long "
-            "periods 1, 2, 3, ..."
-        )
-    if spec.first_year is None and intake[0] > 3 * np.median(intake[1:]):
-        raise InputError(
-            f"{table.name} opens in {times[0]} with {intake[0]:,} people, against about "
-            f"{np.median(intake[1:]):,.0f} in each later year. If they are the stock of people already "
-            "listed, "
-            'add first_year = "stock" to the '
-            'spec. If they all arrived, or were all present, in that year, add first_year = "arrivals".'
-        )
-    running = running_registers(spec, times)
-    if len(spec.registers) - int(np.bitwise_count(running).min()) > MAX_STOPPED_REGISTERS:
-        raise InputError(
-            f"At most {MAX_STOPPED_REGISTERS} registers may be out of use in one year. Start the data later."
-        )
-    uses_entry = any(
-        name_key(name) == "yearssinceentry" for factor in spec.factors() for name in factor.variables
-    )
-    if spec.first_year == "stock" and spec.entry_time is None and uses_entry:
-        notes.append(
-            f"For the stock, years_since_entry counts from {times[0]}. Name entry_time to use the true year."
-        )
-    if "reimmigration" not in spec.events and {"emigration", "struck_off"} & set(spec.events):
-        notes.append(
-            "The spec names no reimmigration column, so people who leave the register are never listed again."
-        )

@@ -8,18 +8,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from popest_jax.errors import InputError
 from popest_jax.formulas.parsing import Factor
 from popest_jax.formulas.variables import read_flags
 from popest_jax.register.data.covariates import Covariate, from_numbers, read_covariates
-from popest_jax.register.data.panel import RowInts, running_registers
+from popest_jax.register.data.panel import FOUND, NOT_FOUND, RowInts, running_registers
 from popest_jax.register.data.spec import EVENTS, Spec
 from popest_jax.runtime import thread_map
 from popest_jax.tables import Table
 
 MAX_OCCASIONS = 1000
+# Shares of the rows of a full year, below which a year at either end is taken for a slip.
+_THIN_START, _THIN_END, _MANY_ROWS = 0.01, 0.25, 50
 # Where `covariates` keeps the true entry year. No column's key holds a space.
 ENTRY = "entry time"
 
@@ -30,8 +32,8 @@ RowMask = Bool[np.ndarray, " row"]
 class Rows:
     """`pattern` has a bit for each register and `events` one for each of `EVENTS`.
 
-    `blank` has the registers' bits and then the events', for cells that say neither yes nor no. `place` is
-    the row's position in the table.
+    `blank` has the registers' bits and then the events', for cells that say neither yes nor no. `known` is
+    `FOUND`, `NOT_FOUND` or 0, and `place` the row's position in the table.
     """
 
     person: RowInts
@@ -39,6 +41,7 @@ class Rows:
     pattern: RowInts
     events: RowInts
     blank: RowInts
+    known: RowInts
     place: RowInts
     covariates: dict[str, Covariate]
 
@@ -66,9 +69,13 @@ def read_rows(
 ) -> tuple[Rows, pd.Index, range]:
     """The rows, the people's ids and the years."""
     for name in (spec.id or "id", spec.time or "year", *spec.registers, *spec.events.values()):
-        table.column(name)
-    person, ids = _read_ids(table, spec.id or "id")
-    time, times = _read_times(table, spec.time or "year")
+        if table.missing(name).all():
+            raise InputError(
+                f"{table.name}: column {table.column(name)!r} is empty in every row. Fill it in, with 0 for "
+                "no, or take it out of the spec."
+            )
+    person, ids = _read_ids(table, spec)
+    time, times = _read_times(table, spec, person)
     count = len(spec.registers)
     pattern = np.zeros(len(table), np.min_scalar_type(2**count - 1))
     events = np.zeros(len(table), np.uint8)
@@ -96,18 +103,38 @@ def read_rows(
     if spec.register_years:
         stopped = (2**count - 1) ^ running_registers(spec, times)
         blank &= ~stopped.astype(blank.dtype)[time]
-    rows = Rows(person, time, pattern, events, blank, np.arange(len(table), dtype=np.uint32), covariates)
+    known = np.zeros(len(table), np.int8)
+    if spec.known_presence is not None and (answered := ~table.missing(spec.known_presence)).any():
+        known[answered] = np.where(table.take(answered).indicators(spec.known_presence), FOUND, NOT_FOUND)
+    rows = Rows(
+        person, time, pattern, events, blank, known, np.arange(len(table), dtype=np.uint32), covariates
+    )
     in_order = (person[1:] > person[:-1]) | ((person[1:] == person[:-1]) & (time[1:] >= time[:-1]))
     if not in_order.all():
         rows = rows.take(np.argsort(person.astype(np.int64) * len(times) + time))
     return rows, ids, times
 
 
-def _read_ids(table: Table, name: str) -> tuple[Int[np.ndarray, " row"], pd.Index]:
+def _read_ids(table: Table, spec: Spec) -> tuple[Int[np.ndarray, " row"], pd.Index]:
     """People are numbered in the order of their ids, so that the order of the rows changes nothing."""
+    name = spec.id or "id"
     codes, ids = table.spelt(name)
     if (empty := ids == "").any():
         raise table.fault(name, empty[codes], "is empty", "Give every row a person's id.")
+    if spec.match_ids != "exactly" and ids.str.contains(r"^0.|[^0-9]").any():
+        loose, alike = pd.factorize(
+            ids.str.lower().str.replace(r"^0+(.)", r"\1", regex=True).str.removesuffix(".0")
+        )
+        if len(alike) < len(ids) and spec.match_ids is None:
+            pair = ids[loose == np.bincount(loose).argmax()]
+            raise InputError(
+                f"{table.name} has {len(ids) - len(alike):,} ids that differ from another only in their "
+                "zeros or "
+                f"letter case, such as {pair[0]!r} and {pair[1]!r}. If they are one person, add match_ids = "
+                '"loosely" '
+                'to the spec; if not, match_ids = "exactly".'
+            )
+        codes, ids = loose[codes], ids[np.unique(loose, return_index=True)[1]]
     keys = pa.table(pd.DataFrame({"length": ids.str.len(), "id": ids}))
     order = pc.sort_indices(keys, [("length", "ascending"), ("id", "ascending")]).to_numpy()  # pyright: ignore[reportAttributeAccessIssue]
     rank = np.empty(len(order), np.int32)
@@ -115,8 +142,30 @@ def _read_ids(table: Table, name: str) -> tuple[Int[np.ndarray, " row"], pd.Inde
     return rank[codes], ids[order]
 
 
-def _read_times(table: Table, name: str) -> tuple[Int[np.ndarray, " row"], range]:
-    years = table.counts(name, negative=True)
+def _years_of_dates(table: Table, name: str, person: RowInts) -> Float[np.ndarray, " row"]:
+    try:
+        dates = table.dates(name)
+    except InputError:  # Whether 01/07 is in January or July, its year is the same.
+        dates = dataclasses.replace(table, date_order="dmy").dates(name)
+    years = np.where(np.isnat(dates), np.nan, dates.astype("datetime64[Y]").astype(int) + 1970)
+    frame = pd.DataFrame({"person": person, "year": years, "date": dates})
+    if (again := (frame.duplicated(["person", "year"]) & ~frame.duplicated()).to_numpy()).any():
+        raise table.fault(
+            name,
+            again,
+            "gives a person a second date in one year",
+            "Give each year one row, or number equally long periods 1, 2, 3, ...",
+        )
+    return years
+
+
+def _read_times(table: Table, spec: Spec, person: RowInts) -> tuple[Int[np.ndarray, " row"], range]:
+    name = spec.time or "year"
+    years = (
+        _years_of_dates(table, name, person)
+        if table.kind(name) == "date"
+        else table.counts(name, negative=True)
+    )
     if np.isnan(years).any():
         raise table.fault(name, np.isnan(years), "is empty", "Give every row a year.")
     times = range(int(years.min()), int(years.max()) + 1)
@@ -126,5 +175,30 @@ def _read_times(table: Table, name: str) -> tuple[Int[np.ndarray, " row"], range
             f"At most {MAX_OCCASIONS:,} years are followed: correct it, or number the periods 1, 2, 3, ..."
         )
         raise table.fault(name, far, "lies far from the other years", remedy)
-    years -= times[0]
-    return years.astype(np.int16), times
+    time = (years - times[0]).astype(np.int16)
+    if spec.years is None:
+        _refuse_thin_ends(table, name, time, times)
+    return time, times
+
+
+def _refuse_thin_ends(table: Table, name: str, time: RowInts, times: range) -> None:
+    """Everyone is followed to the last year, so a few stray rows there would make all the others look
+    absent."""
+    rows = np.bincount(time)
+    first, last = np.flatnonzero(rows >= _THIN_START * rows.max())[[0, -1]]
+    # A register may grow from a small start, but not jump from a handful of rows.
+    early = rows[:first].sum()
+    first = first if 0 < early <= max(3, _THIN_START * rows[first]) and rows[first] >= _MANY_ROWS else 0
+    thin = [
+        year
+        for year in range(1, len(rows))
+        if rows[year:].max() < _THIN_END * rows[year - 1] and rows[year - 1] >= _MANY_ROWS
+    ]
+    last = thin[0] - 1 if thin else len(rows) - 1
+    if (stray := (time < first) | (time > last)).any():
+        remedy = (
+            f"Correct {'it' if stray.sum() == 1 else 'them'}, or add years = [{times[first]}, "
+            f"{times[last]}] to the spec, which leaves out the rest. If every "
+            f"year is complete, add years = [{times[0]}, {times[-1]}]."
+        )
+        raise table.fault(name, stray, "has a year that hardly any other row has", remedy)

@@ -67,6 +67,7 @@ def disagreeing_repeats(rows: Rows) -> tuple[RowMask, RowMask]:
         rows.pattern,
         rows.events,
         rows.blank,
+        rows.known,
         *(column.codes for column in rows.covariates.values()),
     ):
         differs[later] |= values[later] != values[later - 1]

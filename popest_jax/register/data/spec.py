@@ -5,19 +5,23 @@ import itertools
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from popest_jax import files
 from popest_jax.errors import InputError, unknown
 from popest_jax.formulas.parsing import Factor, parse_formula
-from popest_jax.options import check_choice, check_count
+from popest_jax.options import check_choice, check_count, check_flag
 from popest_jax.register.data.capture_keys import CaptureKeys, check_text
 from popest_jax.tables import name_key
 
 FORMAT = 1
 MAX_REGISTERS = 20
 MAX_CLASSES = 10
+# lag(register) stands for each register's own value in the year before.
+OWN_REGISTER = "register"
 
 EVENTS = ("death", "emigration", "reimmigration", "struck_off")
 _SHARED_KEYS = ("format", "model", "id", "time", "birth_time", "classes", "formulas")
@@ -39,20 +43,30 @@ class Spec(CaptureKeys):
     entry_time: str | None = None
     registers: Sequence[str] = ()
     false_positives: Sequence[str] = ()
-    pairs: str | Sequence[str] = ()
-    classes: int = 1
+    known_presence: str | None = None
+    years: Sequence[int] | None = None
+    match_ids: str | None = None
+    pairs: str | Sequence[str] | None = None
+    classes: int | None = None
     class_registers: Sequence[str] = ()
+    class_starts: Sequence[Sequence[float]] = ()
+    heterogeneity: str | None = None
+    never_linked: bool | float | None = None
+    score_arrivals: bool | None = None
     events: Mapping[str, str] = dataclasses.field(default_factory=dict)
     register_years: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     formulas: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._set(model=check_text("model", self.model).strip().lower())
-        self._set(classes=check_count("classes", self.classes, 1, MAX_CLASSES))
-        for key in ("id", "time", "birth_time", "first_year", "entry_time"):
+        if self.classes is not None or not self.is_register:
+            self._set(
+                classes=check_count("classes", 1 if self.classes is None else self.classes, 1, MAX_CLASSES)
+            )
+        for key in ("id", "time", "birth_time", "first_year", "entry_time", "known_presence"):
             if getattr(self, key) is not None:
                 check_text(key, getattr(self, key))
-        for key in ("registers", "false_positives", "class_registers", "pairs"):
+        for key in ("registers", "false_positives", "class_registers"):
             self._set(**{key: _texts(key, getattr(self, key))})
         for key in ("events", "register_years", "formulas"):
             if not isinstance(getattr(self, key), Mapping):
@@ -66,6 +80,7 @@ class Spec(CaptureKeys):
         if self.is_register:
             self._check_registers()
             self._check_events_and_years()
+            self._check_heterogeneity()
         else:
             self._check_capture_keys()
         self.factors()
@@ -87,13 +102,40 @@ class Spec(CaptureKeys):
         for key in ("false_positives", "class_registers"):
             named = {self._register(name, key) for name in getattr(self, key)}
             self._set(**{key: tuple(register for register in self.registers if register in named)})
-        if self.class_registers and self.classes == 1:
+        if self.class_registers and self.class_count == 1:
             raise InputError("class_registers needs classes = 2 or more. Set classes, or remove it.")
-        if self.pairs in (("all",), ("none",)):
-            self._set(pairs="all" if self.pairs == ("all",) else ())
+        if self.pairs is not None:
+            pairs = _texts("pairs", self.pairs) or ("none",)
+            self._set(pairs=pairs[0] if pairs in (("all",), ("none",)) else pairs)
         self.pair_positions()
 
+    def _check_heterogeneity(self) -> None:
+        if self.heterogeneity is not None:
+            self._set(
+                heterogeneity=check_choice(
+                    "heterogeneity", self.heterogeneity, ("none", "normal", "flexible")
+                )
+            )
+        if self.score_arrivals is not None:
+            self._set(score_arrivals=check_flag("score_arrivals", self.score_arrivals))
+        share = self.never_linked
+        if not (isinstance(share, bool | None) or (isinstance(share, Real) and 0 <= share < 1)):
+            raise InputError(f"never_linked must be true, false or a share such as 0.01, not {share!r}.")
+        if self.class_starts != ():
+            try:
+                starts = np.array(self.class_starts, float).reshape(self.class_count, 1 + len(self.registers))
+                self._set(class_starts=tuple(map(tuple, np.asarray_chkfinite(starts).tolist())))
+            except (TypeError, ValueError) as error:
+                raise InputError(
+                    "class_starts needs a list for each class: the log of its share, and its shift in each "
+                    "register. Correct it, or remove it."
+                ) from error
+
     def _check_events_and_years(self) -> None:
+        if self.match_ids is not None:
+            self._set(match_ids=check_choice("match_ids", self.match_ids, ("exactly", "loosely")))
+        if self.years is not None:
+            self._set(years=_span("years", self.years))
         if self.first_year is not None:
             self._set(first_year=check_choice("first_year", self.first_year, ("arrivals", "stock")))
         for event, column in self.events.items():
@@ -105,18 +147,25 @@ class Spec(CaptureKeys):
                 "A reimmigration column needs an emigration or struck_off column under [events]."
             )
         columns = [self.id or "id", self.time or "year", *self.registers, *self.events.values()]
+        columns += filter(None, [self.known_presence])
         for first, second in itertools.combinations(columns, 2):
             if name_key(first) == name_key(second):
                 raise InputError(f"The column {second!r} is named twice. Give each role its own column.")
-        years = {}
-        for name, span in self.register_years.items():
-            whole = isinstance(span, list | tuple) and all(isinstance(year, Integral) for year in span)
-            if not whole or len(span) != 2 or not -(10**9) < span[0] <= span[1] < 10**9:
-                raise InputError(
-                    f"register_years.{name} must be a first and a last year, such as [2005, 2016]."
-                )
-            years[self._register(name, "[register_years]")] = (int(span[0]), int(span[1]))
-        self._set(register_years=years)
+        spans = {self._register(name, "[register_years]"): span for name, span in self.register_years.items()}
+        self._set(
+            register_years={name: _span(f"register_years.{name}", span) for name, span in spans.items()}
+        )
+
+    @property
+    def class_count(self) -> int:
+        """The number of latent classes, which is 1 where the spec does not say."""
+        return self.classes or 1
+
+    def as_written(self) -> "Spec":
+        """With one class and no pairs where it does not say otherwise, and each in one spelling."""
+        return dataclasses.replace(
+            self, classes=self.class_count, pairs=None if self.pairs == "none" else self.pairs
+        )
 
     @property
     def is_register(self) -> bool:
@@ -128,7 +177,8 @@ class Spec(CaptureKeys):
         found = []
         for name, text in self.formulas.items():
             try:
-                found += parse_formula(check_text(name, text)).factors
+                formula = parse_formula(check_text(name, text), shrunk=True)
+                found += [*formula.factors, *formula.groups]
             except InputError as error:
                 raise InputError(f"In the formula for {name}: {error}") from error
         return found
@@ -138,7 +188,7 @@ class Spec(CaptureKeys):
         if self.pairs == "all":
             return list(itertools.combinations(range(len(self.registers)), 2))
         found = set()
-        for pair in self.pairs:
+        for pair in () if self.pairs in (None, "none") else self.pairs or ():
             places = sorted({self.registers.index(self._register(name, "pairs")) for name in pair.split(":")})
             if len(places) != 2:
                 raise InputError(f'The pair {pair!r} must name two registers, such as "job:studies".')
@@ -204,6 +254,13 @@ def as_spec(spec: SpecLike, **defaults: Any) -> Spec:
     raise InputError(
         f"The spec must be a register.Spec or the path of a TOML file, not {type(spec).__name__}."
     )
+
+
+def _span(key: str, span: Any) -> tuple[int, int]:
+    whole = isinstance(span, list | tuple) and all(isinstance(year, Integral) for year in span)
+    if not whole or len(span) != 2 or not -(10**9) < span[0] <= span[1] < 10**9:
+        raise InputError(f"{key} must be a first and a last year, such as [2005, 2016].")
+    return int(span[0]), int(span[1])
 
 
 def _texts(key: str, value: object) -> tuple[str, ...]:

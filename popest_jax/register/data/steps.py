@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int, Shaped
 
-from popest_jax.formulas.parsing import Factor, Values
+from popest_jax.errors import InputError
+from popest_jax.formulas.parsing import Factor, Values, lagged
 from popest_jax.register.data.spec import Spec
 
 StepInts = Int[np.ndarray, " step"]
@@ -45,13 +47,33 @@ class Steps:
     def __len__(self) -> int:
         return len(self.person)
 
+    def value(self, name: str, year_before: bool = False) -> Values:
+        """A variable, or lag(x), which is 0 in a first step. Values of the `year_before` are lagged
+        already."""
+        if (inner := lagged(name)) is None:
+            return self.variable(name)
+        values = self.variable(inner)
+        if isinstance(values, pd.Categorical):
+            raise InputError(f"{name} needs numbers, and {inner!r} holds text.")
+        return values if year_before else np.roll(values, 1) * ~self.first
+
     def profiles(self, factors: Sequence[Factor], *, year_before: bool = False) -> Profiles:
         unique = {factor.label: factor for factor in factors}
-        values = {label: factor.evaluate(self.variable) for label, factor in unique.items()}
+        values = {
+            label: factor.evaluate(partial(self.value, year_before=year_before))
+            for label, factor in unique.items()
+        }
         codes, examples = distinct_rows(len(self), values.values())
         if year_before:
             codes = np.where(self.first, codes, np.roll(codes, 1))
-        return Profiles(codes, {label: value[examples] for label, value in values.items()}, len(examples))
+        return Profiles(
+            codes,
+            {
+                label: value[examples] if isinstance(value, pd.Categorical) else value[examples].astype(float)
+                for label, value in values.items()
+            },
+            len(examples),
+        )
 
 
 class People(Protocol):

@@ -23,8 +23,8 @@ def reduced_specs(spec: Spec) -> dict[str, Spec]:
             name: text for name, text in spec.formulas.items() if not name.startswith("false_positives")
         }
         found["no false positives"] = dataclasses.replace(spec, false_positives=(), formulas=formulas)
-    if spec.classes > 1:
-        found["one class"] = dataclasses.replace(spec, classes=1, class_registers=())
+    if spec.class_count > 1:
+        found["one class"] = dataclasses.replace(spec, classes=1, class_registers=(), class_starts=())
     if not found:
         raise InputError("--compare has nothing to take away: the spec has one class and no false positives.")
     return found

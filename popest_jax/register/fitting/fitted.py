@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import os
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -24,6 +25,15 @@ _KIND = "popest-jax register model"
 _NUDGE = 0.01
 
 
+class Shrunk(NamedTuple):
+    """The effects of one (1 | x) in all formulas: their `spread` between levels, and each level's
+    `covariance`."""
+
+    group: str
+    spread: Float[np.ndarray, "effect effect"]
+    covariance: Float[np.ndarray, "level effect effect"]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class FittedModel:
     """Parameters on the fitted scale, with draws that stand for their uncertainty. It holds no one's data.
@@ -33,6 +43,9 @@ class FittedModel:
         drawn_from: how the `draws` of the `params` were made.
         flat: the directions that the data could not determine.
         provenance: that of the fit.
+        shrunk: the uncertainty of the effects of each (1 | x).
+        doubt: for each hidden count and year, the standard deviation from the choice of model, as a share of
+            what is in doubt.
     """
 
     structure: Structure
@@ -41,6 +54,8 @@ class FittedModel:
     flat: Float[np.ndarray, "direction parameter"]
     drawn_from: Literal["resamples", "normal", "posterior"] = "resamples"
     provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
+    shrunk: Sequence[Shrunk] = ()
+    doubt: Float[np.ndarray, "time hidden"] | None = None
 
     @property
     def spec(self) -> Spec:
@@ -93,6 +108,9 @@ def save(fitted: FittedModel | Result, path: files.PathLike, overwrite: bool = F
         **structure.statement.traits,
         "bases": [vars(basis) for basis in structure.bases.values()],
         **{name: value for name, value in vars(fitted).items() if name != "structure"},
+        "shrunk": [one._asdict() for one in fitted.shrunk],
+        "unasked": structure.unasked,
+        "effects": [[*key, values] for key, values in structure.effects.items()],
     }
     files.write_text(path, json.dumps(to_json_types(content), allow_nan=False), overwrite=overwrite)
 
@@ -128,13 +146,28 @@ def _from_content(content: dict[str, Any], statement: Model | None) -> FittedMod
         known = {factor.label for factor in statement.formulas(spec)[basis["name"]].factors}
         if not {factor for column in columns for factor, _ in column} | set(basis["levels"]) <= known:
             raise ValueError("its columns do not match its formulas")
-        bases[basis["name"]] = Basis(basis["name"], basis["levels"], columns, scaling)
-    structure = Structure(spec, statement, bases)
+        bases[basis["name"]] = Basis(
+            basis["name"],
+            basis["levels"],
+            columns,
+            scaling,
+            basis.get("groups", {}),
+            basis.get("open_ended", ()),
+        )
+    effects = {(name, group): np.array(values, float) for name, group, values in content.get("effects", ())}
+    structure = Structure(spec, statement, bases, effects, content.get("unasked", ()))
     params, draws, flat = (
         np.array(content[name], float).reshape(-1, len(structure.names))
         for name in ("params", "draws", "flat")
     )
-    model = FittedModel(structure, params[0], draws, flat, content["drawn_from"], dict(content["provenance"]))
+    shrunk = [
+        Shrunk(one["group"], np.array(one["spread"]), np.array(one["covariance"]))
+        for one in content.get("shrunk", ())
+    ]
+    doubt = None if content.get("doubt") is None else np.array(content["doubt"], float)
+    model = FittedModel(
+        structure, params[0], draws, flat, content["drawn_from"], dict(content["provenance"]), shrunk, doubt
+    )
     stated = [content["coefficients"][name] for name in structure.names]
     if not np.isfinite(model.points()).all() or not np.allclose(stated, list(model.coefficients.values())):
         raise ValueError("its coefficients were changed after it was saved")

@@ -16,9 +16,10 @@ from popest_jax.inference.partitioned import Partitioned, Sample, Scores
 from popest_jax.inference.rounds import Matrix, positive
 from popest_jax.inference.spread import Little, spread_of
 from popest_jax.inference.subsets import draw_subsets
-from popest_jax.inference.wald import Uncertainty, uncertainty, wald_estimate
+from popest_jax.inference.wald import Uncertainty, normal_quantile, uncertainty, wald_estimate
 from popest_jax.register.fitting.fitted import FittedModel
 from popest_jax.register.fitting.search import Maximum, influence_matrix
+from popest_jax.register.fitting.shrinkage import Mode, effect_names
 from popest_jax.register.models.base import Params
 from popest_jax.register.models.parameters import Structure, Vector
 from popest_jax.register.options import Options
@@ -46,6 +47,37 @@ class Inference(NamedTuple):
     n_parameters: int
     notes: list[str]
     posterior: "Posterior | None" = None
+
+    def with_effects(self, mode: Mode, level: float) -> "Inference":
+        """The draws take the shrunk effects as known. The coefficients' intervals gain what that leaves
+        out."""
+        to_user, estimates, notes = self.model.structure.to_user, dict(self.estimates), list(self.notes)
+        given, marginal = (
+            uncertainty(one).standard_errors(to_user) for one in (mode.information, mode.marginal)
+        )
+        for (name, one), extra in zip(
+            self.estimates.items(), np.nan_to_num(marginal**2 - given**2).clip(min=0), strict=True
+        ):
+            if one.lower is not None and one.upper is not None and one.estimate is not None:
+                reach = np.hypot(
+                    [one.estimate - one.lower, one.upper - one.estimate], normal_quantile(level) * extra**0.5
+                )
+                error = float(np.hypot(one.standard_error or 0, extra**0.5))
+                estimates[name] = Estimate(
+                    one.estimate, one.estimate - float(reach[0]), one.estimate + float(reach[1]), error
+                )
+        for group, spread, _ in mode.shrunk:
+            names = effect_names(self.model.structure, group)
+            estimates |= {
+                f"{name}/sd{group}": Estimate(float(sd))
+                for name, sd in zip(names, np.diag(spread) ** 0.5, strict=True)
+            }
+        notes.append(
+            "The log-likelihood and the AIC take the shrunk effects as given, and do not count them."
+        )
+        return self._replace(
+            model=dataclasses.replace(self.model, shrunk=mode.shrunk), estimates=estimates, notes=notes
+        )
 
     def widened(self, dispersion: float) -> "Inference":
         """With every variance multiplied by `dispersion`."""

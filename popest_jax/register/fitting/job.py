@@ -119,9 +119,15 @@ class Job:
         maximum = estimate(prepared, whole, options, checkpoints)
         if not maximum.optimum.converged:
             raise _not_converged(prepared, maximum, options, origin)
-        if settle and maximum.exact:
+        if settle and maximum.exact and maximum.mode is None:
             maximum = maximum._replace(optimum=settle(prepared, whole, maximum.optimum))
-        inference = infer(prepared, whole, maximum, options, checkpoints).widened(dispersion)
+        if maximum.mode is not None:
+            prepared = maximum.mode.prepared
+            whole = prepared.on(self.workers)
+        inference = infer(prepared, whole, maximum, options, checkpoints)
+        inference = (
+            inference.with_effects(maximum.mode, options.level) if maximum.mode else inference
+        ).widened(dispersion)
         if maximum.agreeing_starts == 1 < len(maximum.start_values):
             inference.notes.append(
                 f"Only one of {options.starts} starts reached this optimum, so a better one may exist. "

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
@@ -83,20 +84,61 @@ def profile_values(structure: Structure, given: Mapping[str, Any]) -> dict[str, 
     for name in given:
         if name_key(name) not in needed:
             raise unknown("covariate", name, needed.values(), "--profile")
+    # What the fit added, and a shrunk effect, may be left out.
+    factors = {
+        label: one
+        for label, one in factors.items()
+        if not label.startswith("(1 | ") or name_key(one.variables[0]) in by_key
+    }
+    left_out = [
+        label
+        for label in structure.unasked
+        if label in factors and not set(map(name_key, factors[label].variables)) <= by_key.keys()
+    ]
+    needed = {
+        name_key(name): name
+        for label, one in factors.items()
+        if label not in left_out
+        for name in one.variables
+    }
     if lacking := [name for key, name in needed.items() if key not in by_key]:
         raise InputError(
             f"--profile needs a value for {first_few(lacking, limit=20)}, as in '{lacking[0]}=1'."
         )
-    values = {label: _factor_value(structure, factor, by_key) for label, factor in factors.items()}
+    values = {
+        label: _usual_value(structure, label)
+        if label in left_out
+        else _factor_value(structure, factor, by_key)
+        for label, factor in factors.items()
+    }
     return {
         name: values
         for name, basis in structure.bases.items()
-        if all(values[label][0] in levels for label, levels in basis.levels.items() if label in values)
+        if not structure.regressions[name].shown_with
+        and all(
+            values[label][0] in levels or label in basis.open_ended
+            for label, levels in basis.levels.items()
+            if label in values
+        )
     }
 
 
+def _usual_value(structure: Structure, label: str) -> Values:
+    """The last year, the first level that all formulas have, or zero."""
+    bases = [basis for basis in structure.bases.values() if label in basis.levels]
+    if not bases:
+        return np.zeros(1)
+    if label in bases[0].open_ended:
+        return pd.Categorical([max((basis.levels[label][-1] for basis in bases), key=float)])
+    return pd.Categorical(
+        [level for level in bases[0].levels[label] if all(level in one.levels[label] for one in bases)][:1]
+        or [""]
+    )
+
+
 def _factor_value(structure: Structure, factor: Factor, given: Mapping[str, Any]) -> Values:
-    levels = [level for basis in structure.bases.values() for level in basis.levels.get(factor.label, ())]
+    bases = structure.bases.values()
+    levels = [level for basis in bases for level in (basis.levels | basis.groups).get(factor.label, ())]
     if factor.is_variable and levels:
         value = given[name_key(factor.variables[0])]
         text = value if isinstance(value, str) else level_name(value)
@@ -120,20 +162,19 @@ def _factor_value(structure: Structure, factor: Factor, given: Mapping[str, Any]
 
 
 @jax.jit
-def _evaluate(model: Model, points: Float[Array, "point parameter"], design: Design) -> list[OrderedDict]:
+def _evaluate(
+    model: Model, points: Float[Array, "point parameter"], design: Mapping[str, Design]
+) -> list[OrderedDict]:
     """By label, each formula's probabilities at each point and profile, and last the classes' shares."""
 
     def at(params: Array) -> list[OrderedDict]:
         found = [
-            predictors(model, params, {name: design[name]}).over(
-                partial(_in_order, model.probabilities, name)
-            )
+            predictors(model, params, design[name]).over(partial(_in_order, model.probabilities, name))
             for name in design
         ]
-        shares = jax.nn.softmax(predictors(model, params, {}).constant["classes"])[:, None]
         return [
             *found,
-            OrderedDict((f"classes/class {c + 1}", one) for c, one in enumerate(shares) if len(shares) > 1),
+            jax.tree.map(jnp.atleast_1d, _in_order(model.shares, predictors(model, params, {}).constant)),
         ]
 
     return jax.lax.map(at, points)
@@ -170,12 +211,16 @@ def _table(model: FittedModel, wanted: Labelled, level: float) -> pd.DataFrame:
     structure, points, design = model.structure, model.points(), OrderedDict()
     formulas, constant = structure.statement.formulas(structure.spec), set()
     for name, (values, labels) in wanted.items():
-        regression, basis = structure.regressions[name], structure.bases[name]
-        own = {
-            factor.label: values[factor.label] for factor in formulas[name].factors if factor.label in values
-        }
-        matrix = basis.matrix(in_each_state(regression, formulas[name], Scored(own, np.ones(len(labels)))))
-        design[name] = pad(matrix.reshape(len(labels), *regression.rows, -1), padded_size(len(labels)))
+        regression, size, design[name] = structure.regressions[name], len(labels), {}
+        for part in structure.shown_together(name):
+            basis, factors = structure.bases[part], (*formulas[part].factors, *formulas[part].groups)
+            own = {factor.label: values[factor.label] for factor in factors if factor.label in values}
+            scored = in_each_state(regression, formulas[part], Scored(own, np.ones(size)))
+            matrices = {
+                f"{part} {group}": basis.members(group, scored) for group in basis.groups if group in own
+            }
+            for key, matrix in (matrices | {part: basis.matrix(scored)}).items():
+                design[name][key] = pad(matrix.reshape(size, *regression.rows, -1), padded_size(size))
         if not any(is_by_state(regression, factor) for factor in formulas[name].factors):
             constant.add(name)
     found = jax.device_get(_evaluate(structure.model, pad(points, padded_size(len(points), 512)), design))

@@ -21,6 +21,7 @@ from popest_jax.inference.rounds import (
 )
 from popest_jax.inference.workers import IN_PLACE
 from popest_jax.progress import progress
+from popest_jax.register.fitting import shrinkage
 from popest_jax.register.models.parameters import Structure
 from popest_jax.register.options import Options
 from popest_jax.register.solvers.partitions import Prepared
@@ -36,12 +37,16 @@ _SAME_OPTIMUM = 0.05
 
 
 class Maximum(NamedTuple):
-    """The optimum, whether its information is minus the Hessian, and the value that each start reached."""
+    """The optimum, whether its information is minus the Hessian, and the value that each start reached.
+
+    With shrunk effects, `mode` has the data under those effects.
+    """
 
     optimum: Optimum
     exact: bool
     scores: Scores | None
     start_values: np.ndarray
+    mode: shrinkage.Mode | None = None
 
     @property
     def agreeing_starts(self) -> int:
@@ -59,6 +64,12 @@ def estimate(prepared: Prepared, whole: Partitioned, options: Options, checkpoin
     exact = options.needs_hessian or steps * len(structure.names) <= _HESSIAN_WORK
     starts, seed = options.starts or structure.default_starts(), options.seed
     start, rough, values = checkpoints.once("starts", partial(_best_start, prepared, whole, starts, seed))
+    if structure.model.effects:
+        task = partial(shrinkage.joint_mode, prepared, whole, start, rough)
+        mode = shrinkage.as_mode(prepared, checkpoints.once("shrunk", task))
+        return Maximum(
+            Optimum(mode.params, mode.value, mode.information, mode.converged), True, None, values, mode
+        )
     scores: list[Scores] = []
 
     def outer_product(params: Vector) -> Matrix:
@@ -108,7 +119,7 @@ def _best_start(prepared: Prepared, whole: Partitioned, starts: int, seed: int) 
         information = positive(hessian, _PRIOR_PRECISION) + prior
         first = tie @ climb(tied, first, information, 1e-2, 40)[0]
         points = _starting_points(structure, first, hessian, starts, seed)
-        if structure.spec.classes > 1:
+        if structure.spec.class_count > 1:
             information = curvature(points[0])
         advance(1)
         found = []
@@ -128,7 +139,7 @@ def _best_start(prepared: Prepared, whole: Partitioned, starts: int, seed: int) 
 def _tying(structure: Structure) -> Matrix:
     """The projection that makes all classes alike and equally large."""
     tie = np.eye(len(structure.names))
-    for places in map(np.unique, structure.class_intercepts().T if structure.spec.classes > 1 else ()):
+    for places in map(np.unique, structure.class_intercepts().T if structure.spec.class_count > 1 else ()):
         tie[np.ix_(places, places)] = 1 / len(places)
     tie[structure.positions["classes"][1:]] = 0
     return tie
@@ -146,7 +157,7 @@ def _starting_points(
     the intercepts of what cannot be seen directly."""
     rng, points = np.random.default_rng([seed, 5]), np.tile(tied, (count, 1))
     moved = structure.intercepts(name for name, one in structure.regressions.items() if one.hidden)
-    if (classes := structure.spec.classes) > 1:
+    if (classes := structure.spec.class_count) > 1:
         places = structure.class_intercepts()
         places = places[:, places[0] != places[1]]
         moved = np.setdiff1d(moved, places)
@@ -156,6 +167,10 @@ def _starting_points(
         offsets = rng.normal(0, 1, (count, *places.shape))
         offsets[0] = np.linspace(-1, 1, classes)[:, None] * direction
         points[:, places] += offsets - offsets.mean(axis=1, keepdims=True)
+    if structure.spec.class_starts:
+        given, places = np.array(structure.spec.class_starts), structure.class_intercepts()
+        points[0, places] = tied[places] + given[:, 1:] * (places[0] != places[-1])
+        points[0, structure.positions["classes"][1:]] = given[1:, 0] - given[0, 0]
     noise = rng.normal(0, 1, (count - 1, len(moved)))
     points[1:, moved] = (tied[moved] + structure.starting_point()[moved]) / 2 + noise
     return list(points)

@@ -12,19 +12,18 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from popest_jax.errors import InputError
 from popest_jax.formulas.parsing import Factor, as_levels
-from popest_jax.inference.partitioned import side_by_side
 from popest_jax.register.data import events as kinds
 from popest_jax.register.data.events import among, is_listed
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.data.steps import Steps, distinct
-from popest_jax.register.models.base import Model
+from popest_jax.register.models.base import Model, Params
 from popest_jax.register.report.tables import HIDDEN
 from popest_jax.register.solvers.encoding import Encoded
 from popest_jax.register.solvers.states import Moves, Posterior, over_classes, posterior
 from popest_jax.register.solvers.stretches import Data
-from popest_jax.register.solvers.tables import take
+from popest_jax.register.solvers.tables import take, with_effects
 
-MAX_LEVELS = 1000
+MAX_LEVELS = 5000
 # Breakdown 0 is everyone. `rank` sorts the levels.
 KEYS = ["breakdown", "rank", "level", "time"]
 
@@ -71,14 +70,14 @@ def groups_of(steps: Steps, factors: Sequence[Factor]) -> Groups:
 
 
 def _levels(factor: Factor, steps: Steps) -> tuple[pd.Categorical, np.ndarray]:
-    values = factor.evaluate(steps.variable)
+    values = factor.evaluate(steps.value)
     values = values if isinstance(values, pd.Categorical) else as_levels(values)
     if len(values.categories) > MAX_LEVELS or (values.codes < 0).any():
         raise InputError(
             f"--breakdown {factor.label} has an undefined value or more than {MAX_LEVELS:,} levels. "
             "Group its values, as in bands(age, [36, 61])."
         )
-    is_number = not factor.cuts and not isinstance(steps.variable(factor.variables[0]), pd.Categorical)
+    is_number = not factor.cuts and not isinstance(steps.value(factor.variables[0]), pd.Categorical)
     return values, values.categories.astype(float).to_numpy() if is_number else np.arange(
         len(values.categories), dtype=float
     )
@@ -140,30 +139,40 @@ def sampling_chances(
     doubt, chances = (hidden * (1 - hidden)).sum(axis=1), np.zeros(len(encoded.steps))
     for breakdown, column in enumerate(groups.of_step[doubtful].T):
         share = doubt / np.maximum(np.bincount(column, doubt)[column], 1e-300)
-        chances[doubtful] = np.maximum(chances[doubtful], share * wanted / (5 if breakdown else 1))
+        levels = groups.index.get_level_values("level")[
+            groups.index.get_level_values("breakdown") == breakdown
+        ].nunique()
+        fewer = np.clip(levels / 4, 5, 40) if breakdown else 1
+        chances[doubtful] = np.maximum(chances[doubtful], share * wanted / fewer)
     by_person = np.maximum.reduceat(chances, np.flatnonzero(encoded.steps.first))
     return np.clip(by_person, min(1.0, 2 * wanted / len(by_person)), 1.0)
 
 
-def places_of(encoded: Encoded, groups: Groups, weights: Float[np.ndarray, " person"]) -> Places:
+def places_of(
+    encoded: Encoded, group: Int[np.ndarray, "step breakdown"], weights: Float[np.ndarray, " person"]
+) -> Places:
     steps, rows = encoded.steps, encoded.packed.slot >= 0
     masks = hidden_masks(encoded) * weights[steps.person[rows], None]
-    return Places(encoded.packed.slot[rows], steps.person[rows], groups.of_step[rows], masks)
+    return Places(encoded.packed.slot[rows], steps.person[rows], group[rows], masks)
 
 
 @jax.jit(static_argnames="groups")
+def _hidden_counts(
+    model: Model, params: Params, data: Data, places: Places, groups: int
+) -> Float[Array, "group hidden"]:
+    """The part of each hidden count that depends on the parameters, which the shrunk effects follow."""
+    found = posterior(*with_effects(model, params), data, counted_moves(model))
+    values = (take(found.moved, places.slot) * take(found.classes, places.person)[:, None]).sum(axis=2)
+    return (
+        jnp.zeros((groups, len(HIDDEN)), values.dtype)
+        .at[places.group]
+        .add((values * places.weights)[:, None])
+    )
+
+
 def hidden_counts(
-    model: Model, draws: Float[Array, "draw parameter"], data: Data, places: Places, groups: int
-) -> Float[Array, "draw group hidden"]:
-    """The part of each hidden count that depends on the parameters."""
-
-    def at(params: Array) -> Array:
-        found = posterior(model, params, data, counted_moves(model))
-        values = (take(found.moved, places.slot) * take(found.classes, places.person)[:, None]).sum(axis=2)
-        return (
-            jnp.zeros((groups, len(HIDDEN)), values.dtype)
-            .at[places.group]
-            .add((values * places.weights)[:, None])
-        )
-
-    return jax.lax.map(at, draws, batch_size=side_by_side(data, len(draws)))
+    model: Model, points: Float[np.ndarray, "point parameter"], data: Data, places: Places, groups: int
+) -> Float[np.ndarray, "point group hidden"]:
+    model, data, places = jax.device_put((model, data, places))
+    # Nothing is fetched until everything is queued, so a device never waits for the host.
+    return np.array(jax.device_get([_hidden_counts(model, one, data, places, groups) for one in points]))

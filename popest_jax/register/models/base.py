@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
@@ -12,11 +13,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from popest_jax.formulas.parsing import Formula, Values, parse_formula
-from popest_jax.register.data.spec import Spec
+from popest_jax.register.data.spec import OWN_REGISTER, Spec
 from popest_jax.register.data.steps import StepMask, Steps
 
 # Finite, so that no derivative meets zero times infinity.
 LOG_ZERO = -1e30
+OWN_LAG = re.compile(rf"\blag\(\s*{OWN_REGISTER}\s*\)")
 
 Params = Float[Array, " parameter"]
 # One step's entries of `Steps.events`, or of `Steps.seen`.
@@ -52,6 +54,7 @@ class Regression:
         by_state: variables that depend on the hidden state, each with its values along that axis.
         bears_on: the steps whose probability depends on it, from which its columns are learnt.
         optional: it is left out when it bears on no step.
+        shown_with: it has no probabilities of its own, but acts on those of this regression.
         hidden: it is not seen directly, so that further starts of the search move it.
     """
 
@@ -64,6 +67,7 @@ class Regression:
     by_state: Mapping[str, Values] = dataclasses.field(default_factory=dict)
     bears_on: Callable[[Steps], StepMask] = lambda steps: ~steps.first
     optional: bool = False
+    shown_with: str | None = None
     hidden: bool = True
 
     @property
@@ -132,12 +136,16 @@ class Model(eqx.Module):
         reads: the kind of data that it is for.
         spec: the spec, without the text of its formulas. `fit` fills in this and the other fields.
         positions: where in the flat parameter vector each coefficient lies; -1 stands for zero.
+        effects: for each regression and each (1 | x) in it, a row of zeros and then one for each level.
     """
 
     name: ClassVar[str]
     reads: ClassVar[Literal["person-years", "capture histories"]]
     spec: Spec = eqx.field(static=True, kw_only=True, default=Spec(model="cjs"))
     positions: dict[str, Int[ArrayLike, "..."]] = eqx.field(kw_only=True, default_factory=dict)
+    effects: dict[tuple[str, str], Float[ArrayLike, "level ..."]] = eqx.field(
+        kw_only=True, default_factory=dict
+    )
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -171,7 +179,7 @@ class Model(eqx.Module):
     @property
     def classes(self) -> tuple[str, ...]:
         """The names of the latent classes. Those that share a name are reported as one."""
-        return tuple(f"class {number + 1}" for number in range(self.spec.classes))
+        return tuple(f"class {number + 1}" for number in range(self.spec.class_count))
 
     def log_shares(self, logit: Logits) -> Float[Array, " class"]:
         """The logarithm of each class's share of the people."""
@@ -184,6 +192,11 @@ class Model(eqx.Module):
         outputs = [f"/{label}" if label else "" for label in np.ravel(np.array(regression.outputs, object))]
         labels = [f"{name}{a}{c}{b}" for a in regression.state_labels() for b in classes for c in outputs]
         return dict(zip(labels, logit.probability(name).ravel(), strict=True))
+
+    def shares(self, logit: Logits) -> dict[str, Array]:
+        """What the result's tables show of the classes, by label."""
+        shares = jax.nn.softmax(logit["classes"])
+        return {f"classes/class {c + 1}": share for c, share in enumerate(shares) if len(shares) > 1}
 
     def assumptions(self) -> list[str]:
         """What must hold for the estimates to be right, in sentences for the report."""
@@ -216,18 +229,22 @@ class Model(eqx.Module):
     def formulas(self, spec: Spec) -> dict[str, Formula]:
         """The formula of each regression, whether written or left at its default."""
         texts = {name: spec.formulas.get(name, one.default) for name, one in self.regressions().items()}
-        return {name: parse_formula(text) for name, text in texts.items()}
+        own = "(" + " + ".join(f"lag(`{register}`)" for register in spec.registers) + ")"
+        return {
+            name: parse_formula(OWN_LAG.sub(lambda _: own, text), shrunk=True) for name, text in texts.items()
+        }
 
     def class_suffixes(self) -> list[str]:
         """What follows a label to name its class."""
-        count = self.spec.classes
+        count = self.spec.class_count
         return [f"[class {number + 1}]" for number in range(count)] if count > 1 else [""]
 
     def given(self, spec: Spec | None = None, **fields: Any) -> Self:
         """A copy with this spec and these fields. Specs that differ only in formulas share a program."""
         model = copy.copy(self)
         if spec is not None:
-            fields["spec"] = dataclasses.replace(spec, formulas=dict.fromkeys(spec.formulas, "~ 1"))
+            formulas = dict.fromkeys(spec.formulas, "~ 1")
+            fields["spec"] = dataclasses.replace(spec.as_written(), formulas=formulas, class_starts=())
         for field in dataclasses.fields(self):
             if field.name in fields:
                 object.__setattr__(model, field.name, fields[field.name])

@@ -1,7 +1,7 @@
 """The flat parameter vector: its names, where each coefficient lies, and the order of the classes."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -9,8 +9,10 @@ from jaxtyping import Float, Int
 
 from popest_jax.errors import InputError
 from popest_jax.formulas.design import Basis
+from popest_jax.formulas.parsing import parse_formula
 from popest_jax.register.data.spec import Spec
-from popest_jax.register.models.base import Coefficients, Model, Regression
+from popest_jax.register.models.base import OWN_LAG, Coefficients, Model, Regression
+from popest_jax.runtime import padded_size
 
 MAX_PARAMETERS = 2000
 
@@ -21,17 +23,21 @@ def plain_coefficients(model: Model) -> dict[str, Coefficients]:
     """The parameters without a formula, and last the classes' log odds against the first."""
     found = {name: one for name, one in model.parameters().items() if isinstance(one, Coefficients)}
     return found | {
-        "classes": Coefficients([None, *(f"classes/class {c}" for c in range(2, model.spec.classes + 1))])
+        "classes": Coefficients([None, *(f"classes/class {c}" for c in range(2, model.spec.class_count + 1))])
     }
 
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """All of a fitted model but the values of its parameters. `bases` has each formula's columns."""
+    """All of a fitted model but the values of its parameters. `bases` has each formula's columns,
+    and `effects` the shrunk effects of each regression and each (1 | x) in it. `unasked` are the factors that
+    the fit added to the user's spec."""
 
     spec: Spec
     statement: Model
     bases: dict[str, Basis]
+    effects: dict[tuple[str, str], Float[np.ndarray, "level ..."]] = dataclasses.field(default_factory=dict)
+    unasked: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if len(self.names) > MAX_PARAMETERS:
@@ -50,7 +56,14 @@ class Structure:
 
     @property
     def model(self) -> Model:
-        return self.statement.given(positions=self.positions)
+        effects = {}
+        for name, regression in self.regressions.items():
+            for group, levels in self.bases[name].groups.items():
+                effects[name, group] = np.zeros(
+                    (padded_size(len(levels) + 1), *np.array(regression.outputs, object).shape)
+                )
+                effects[name, group][1 : len(levels) + 1] = self.effects.get((name, group), 0.0)
+        return self.statement.given(positions=self.positions, effects=effects)
 
     @property
     def regressions(self) -> dict[str, Regression]:
@@ -65,6 +78,19 @@ class Structure:
                 kept = places >= 0
                 matrix[np.ix_(places[kept], places[kept])] = basis.scaling[np.ix_(kept, kept)]
         return matrix
+
+    def beyond(self, written: Spec) -> "Structure":
+        """Mark what was added to the user's spec. Later years than the fit had count as its last."""
+        asked = {factor.label for factor in written.factors()}
+        formulas = self.statement.formulas(self.spec).values()
+        unasked = sorted({factor.label for one in formulas for factor in (*one.factors, *one.groups)} - asked)
+        years = [label for label in unasked if label == f"C({self.spec.time or 'year'})"]
+        bases = {name: dataclasses.replace(basis, open_ended=years) for name, basis in self.bases.items()}
+        return dataclasses.replace(self, bases=bases, unasked=unasked)
+
+    def shown_together(self, name: str) -> list[str]:
+        """A regression, and those that act only through its probabilities."""
+        return [other for other, one in self.regressions.items() if name in (other, one.shown_with)]
 
     def unscaled(self) -> "Structure":
         """The same model, with parameters in the user's units."""
@@ -100,8 +126,10 @@ class Structure:
                 "Keep it."
             )
 
+        others = self._own_lags(basis.name) if outputs.size > 1 else set()
+
         def name(column: tuple, label: str, suffix: str, output: str | None) -> str | None:
-            if output is None:
+            if output is None or any(factor in others - {f"lag({output})"} for factor, _ in column):
                 return None
             varies = not column and (regression.by_class is True or output in (regression.by_class or ()))
             own = output and not (regression.shared_slopes and (column or outputs.size == 1))
@@ -118,10 +146,19 @@ class Structure:
         classes = [len(suffixes)] if regression.by_class else []
         return np.array(names, object).reshape(-1, *classes, *outputs.shape)
 
+    def _own_lags(self, name: str) -> set[str]:
+        """The lags that stand in a formula only through lag(register), and so act on their own register
+        alone."""
+        text = self.spec.formulas.get(name, "~ 1")
+        if not OWN_LAG.search(text):
+            return set()
+        written = {factor.label for factor in parse_formula(text, shrunk=True).factors}
+        return {f"lag({register})" for register in self.spec.registers} - written
+
     def class_intercepts(self) -> Int[np.ndarray, "class output"]:
         """The positions of the intercepts that may differ by class."""
         names = [name for name, one in self.regressions.items() if one.by_class]
-        return np.hstack([self.positions[name][0].reshape(self.spec.classes, -1) for name in names])
+        return np.hstack([self.positions[name][0].reshape(self.spec.class_count, -1) for name in names])
 
     def intercepts(self, names: Iterable[str]) -> Int[np.ndarray, " intercept"]:
         places = [self.positions[name][0].ravel() for name in names if self.bases[name].columns[0] == ()]
@@ -134,21 +171,23 @@ class Structure:
             start[self.intercepts([name])] = regression.start
         for name, coefficients in plain_coefficients(self.statement).items():
             start[self.positions[name]] = coefficients.start
-        if self.spec.classes > 1:
+        if self.spec.class_count > 1:
             places = self.class_intercepts()
-            start[places] += np.linspace(-1, 1, self.spec.classes)[:, None] * (places[0] != places[1])
+            start[places] += np.linspace(-1, 1, self.spec.class_count)[:, None] * (places[0] != places[1])
         return start[:-1]
 
     def default_starts(self) -> int:
-        if self.spec.classes > 1:
-            return 4 * self.spec.classes
+        if self.spec.class_starts or self.spec.score_arrivals:
+            return 1
+        if self.spec.class_count > 1:
+            return 4 * self.spec.class_count
         return 1 if len(self.statement.states) == 2 else 4
 
     def ordered(
         self, draws: Float[np.ndarray, "draw parameter"], like: Vector
     ) -> Float[np.ndarray, "draw parameter"]:
         """Relabel each draw's classes from low to high, on the intercept that differs most in `like`."""
-        if self.spec.classes == 1:
+        if self.spec.class_count == 1:
             return draws
         places, shares = self.class_intercepts(), self.positions["classes"]
         order = np.argsort(draws[:, places[:, np.ptp(like[places], axis=0).argmax()]], axis=1, kind="stable")

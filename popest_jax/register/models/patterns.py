@@ -44,27 +44,35 @@ def _pattern_sums(
 class PatternLogit(NamedTuple):
     """A pattern y has the weight exp(y . (main + shifts) + y' pairs y).
 
-    `pairs` is upper triangular, and `paired` lists the registers that have a term in it.
+    `pairs` is upper triangular, and `paired` lists the registers that have a term in it. Where the shifts are
+    `shared` by all profiles, they go into the small tables, and a profile's own work is done once for all
+    classes.
     """
 
     main: Float[Array, " register"]
     shifts: Float[Array, "class register"]
     pairs: Float[Array, "register register"]
     paired: tuple[int, ...]
+    shared: bool = True
 
     def log_weight(self, pattern: Int[Array, ""]) -> Float[Array, " class"]:
+        if not self.shared:
+            return jnp.where(holds(pattern, len(self.main)), self.shifts, 0.0).sum(
+                axis=1
+            ) + self._one_class().log_weight(pattern)
         shared = _pattern_sums(self.shifts, self.pairs).T.reshape(-1, len(self.shifts))
         own = jnp.where(holds(pattern, len(self.main)), self.main, 0.0).sum()
         return own + shared.at[pattern].get(mode="promise_in_bounds")
 
     def log_normaliser(self) -> Float[Array, " class"]:
         """Registers in no pair factor out. The sum over the others is a product between their two halves."""
+        if not self.shared:
+            return jax.vmap(lambda main: self._one_class(main).log_normaliser()[0])(self.main + self.shifts)
         paired = np.array(self.paired, int)
         alone = np.setdiff1d(np.arange(len(self.pairs)), paired)
         total = softplus(self.main[alone] + self.shifts[:, alone]).sum(axis=-1)
         if not self.paired:
             return total
-        # The classes go into the small matrix, so that a profile's own work is done once for all of them.
         main, logs = (
             self.main[paired],
             _pattern_sums(self.shifts[:, paired], self.pairs[np.ix_(paired, paired)]),
@@ -90,6 +98,9 @@ class PatternLogit(NamedTuple):
 
     def on_each_register(self) -> Float[Array, "class register"]:
         """The chance of being on a register is the slope of the log normaliser in that register's logit."""
-        one_class = self._replace(shifts=jnp.zeros_like(self.shifts[:1]))
-        slopes = jax.grad(lambda main: one_class._replace(main=main).log_normaliser()[0])
+        slopes = jax.grad(lambda main: self._one_class(main).log_normaliser()[0])
         return jax.vmap(slopes)(self.main + self.shifts)
+
+    def _one_class(self, main: Float[Array, " register"] | None = None) -> "PatternLogit":
+        blank = jnp.zeros((1, len(self.main)), self.main.dtype)
+        return PatternLogit(self.main if main is None else main, blank, self.pairs, self.paired)

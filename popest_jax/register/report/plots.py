@@ -1,9 +1,11 @@
 """Plots of a register fit. Each draws one of the result's tables."""
 
+import textwrap
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 from popest_jax.results import Draw, panels
@@ -11,7 +13,7 @@ from popest_jax.results import Draw, panels
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_LINES = 10
+_MOST_LINES, _MOST_NAMES = 10, 50
 
 
 def _years(ax: "Axes", label: str, unit: str = "Year") -> None:
@@ -54,9 +56,53 @@ def flows(ax: "Axes", table: pd.DataFrame) -> None:
             panel.legend()
 
 
+def models(ax: "Axes", yearly: pd.DataFrame, tried: pd.DataFrame, population: pd.DataFrame) -> None:
+    """Each model tried: through the years, and by name in the last year."""
+    over_time, by_name = panels(ax, 1, 2)
+    _band(over_time, population, "overcoverage", "Chosen, with its interval", 100)
+    shades = 0.25 + 0.75 * (2 * tried["weight"]).clip(upper=1).mask(tried.index == 0, 1)
+    for (_, rows), shade in zip(yearly.groupby("model", sort=False), shades, strict=False):
+        over_time.plot(
+            rows["time"], 100 * rows["overcoverage"], color="0.2", alpha=shade, linewidth=0.6, zorder=1
+        )
+    over_time.plot([], color="0.2", linewidth=0.6, label="Others tried")
+    _years(over_time, "Registered people who are not present (%)")
+    over_time.legend(fontsize=8)
+    last, year = population.iloc[-1], population["time"].iloc[-1]
+    by_name.axvspan(
+        100 * last["overcoverage_lower"], 100 * last["overcoverage_upper"], alpha=0.2, linewidth=0
+    )
+    by_name.scatter(
+        100 * yearly.loc[yearly["time"] == year, "overcoverage"], tried.index, s=12, color="0.2", alpha=shades
+    )
+    names = ["chosen", *(textwrap.shorten(name, 45, placeholder="...") for name in tried["model"][1:])]
+    by_name.set_yticks(tried.index, names, fontsize=min(8, 170 / len(names)))
+    by_name.set(xlabel=f"In {year} (%), best fit first", ylim=(len(names) - 0.5, -0.5))
+    by_name.yaxis.tick_right()
+
+
+def sorted_levels(ax: "Axes", table: pd.DataFrame) -> None:
+    """Every level in the last year, from low to high."""
+    year = table["time"].max()
+    rows = table[table["time"] == year].dropna(subset="overcoverage").sort_values("overcoverage")
+    places, is_named = np.arange(1, len(rows) + 1), len(rows) <= _MOST_NAMES
+    ax.vlines(
+        places, 100 * rows["overcoverage_lower"], 100 * rows["overcoverage_upper"], alpha=0.35, linewidth=1
+    )
+    ax.plot(places, 100 * rows["overcoverage"], "o", markersize=3 if is_named else 1.5)
+    if is_named:
+        ax.set_xticks(places, [name.replace("$", r"\$") for name in rows["level"]], rotation=90, fontsize=7)
+    ax.set(
+        xlabel=f"{table['covariate'].iloc[0]}: {len(rows):,} levels, sorted",
+        ylabel=f"Not present in {year} (%)",
+    )
+    ax.set_ylim(bottom=0)
+
+
 def breakdown(ax: "Axes", table: pd.DataFrame) -> None:
-    largest = table.groupby("level", sort=False)["registered"].sum().nlargest(_MOST_LINES).index
-    for level, rows in table[table["level"].isin(largest)].groupby("level", sort=False):
+    if table["level"].nunique() > _MOST_LINES:
+        return sorted_levels(ax, table)
+    for level, rows in table.groupby("level", sort=False):
         _band(ax, rows, "overcoverage", f" {level}", 100)
     _years(ax, "Registered people who are not present (%)")
     ax.legend(title=table["covariate"].iloc[0], fontsize=8)
@@ -84,6 +130,13 @@ def plots_of(tables: Mapping[str, pd.DataFrame]) -> dict[str, Draw]:
         "population": partial(people, population=tables["population"]),
         "flows": partial(flows, table=tables["flows"]),
     }
+    if "models_tried" in tables:
+        found["models"] = partial(
+            models,
+            yearly=tables["overcoverage_by_model_tried"],
+            tried=tables["models_tried"],
+            population=tables["population"],
+        )
     if "population_breakdown" in tables:
         for number, (_, rows) in enumerate(
             tables["population_breakdown"].groupby("covariate", sort=False), start=1

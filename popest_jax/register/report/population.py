@@ -6,14 +6,25 @@ from typing import Any
 import pandas as pd
 
 from popest_jax.errors import first_few
-from popest_jax.register.data.read_panel import SURELY_SEEN
+from popest_jax.register.data.checks import SURELY_SEEN
 from popest_jax.register.models.parameters import Structure
 from popest_jax.register.report.plots import plots_of
 from popest_jax.register.report.tables import model_facts, population_entries
 from popest_jax.results import Estimate, Result, describe
 
 _SHOWN = ("population", "population_breakdown", "profiles", "models", "overcoverage_by_model")
-TABLES = (*_SHOWN, "flows", "flows_breakdown", "probabilities", "goodness_of_fit", "data_quality")
+TABLES = (
+    *_SHOWN,
+    "models_tried",
+    "overcoverage_by_model_tried",
+    "never_linked",
+    "shrunk_effects",
+    "flows",
+    "flows_breakdown",
+    "probabilities",
+    "goodness_of_fit",
+    "data_quality",
+)
 _POOR_RESIDUAL = 5
 
 
@@ -22,8 +33,11 @@ def as_result(structure: Structure, tables: dict[str, pd.DataFrame], **fields: A
     details = {"population": population_entries(tables["population"]), **fields.pop("details", {})}
     return Result(
         family="register",
-        headline=headline(tables, fields["level"]),
-        model=model_facts(structure),
+        headline=" ".join(
+            [headline(tables, fields["level"]), *_about_choice(tables, details.get("selection"))]
+        ),
+        model=model_facts(structure)
+        | ({"chosen": details["selection"]["chosen"]} if "selection" in details else {}),
         assumptions=structure.statement.assumptions(),
         tables=tables,
         shown=[name for name in _SHOWN if name in tables],
@@ -31,6 +45,32 @@ def as_result(structure: Structure, tables: dict[str, pd.DataFrame], **fields: A
         details=details,
         **fields,
     )
+
+
+def _about_choice(tables: Mapping[str, pd.DataFrame], selection: Mapping[str, Any] | None) -> list[str]:
+    known = tables["population"].dropna(subset=["overcoverage"]).to_dict("records")
+    if selection is None or not known:
+        return []
+    row, sentences = known[-1], []
+    if not selection["fits"]:
+        sentences.append(
+            "No model tried fits these data well, so the estimate is rough: a survey of who is present "
+            "(known_presence) would settle it."
+        )
+    if pd.notna(row["overcoverage_model_lower"]):
+        sampling, model = (
+            " to ".join(f"{100 * row[f'overcoverage_{part}_{end}']:.2f}%" for end in ("lower", "upper"))
+            for part in ("sampling", "model")
+        )
+        sentences.append(
+            f"Sampling error alone gives {sampling}, and the doubt about the model alone {model}."
+        )
+    tried, chosen = len(tables["models_tried"]), selection["chosen"]
+    return [
+        *sentences,
+        f"Of {tried} models tried, the best "
+        f"{'is the spec as written' if chosen == 'as written' else f'has: {chosen}'}.",
+    ]
 
 
 def estimate_in(row: Mapping[Any, Any], names: tuple[str, ...]) -> Estimate:

@@ -1,5 +1,6 @@
 """The aggregate tables of a result."""
 
+import itertools
 from collections.abc import Sequence
 
 import pandas as pd
@@ -28,9 +29,17 @@ def count_tables(counts: pd.DataFrame, times: range, breakdowns: Sequence[Factor
     registered = frame["registered"].where(frame["registered"] > 0)
     for share, count in zip(_ENDS, ("", "_upper", "_lower"), strict=True):
         frame[f"overcoverage{share}"] = (1 - frame[f"present{count}"] / registered).clip(lower=0)
+    parts = [part for part in ("_sampling", "_model") if f"present{part}_lower" in frame]
+    for part, (share, count) in itertools.product(parts, itertools.permutations(_ENDS[1:])):
+        frame[f"overcoverage{part}{share}"] = (1 - frame[f"present{part}{count}"] / registered).clip(lower=0)
     frame["signs_of_life_overcoverage"] = 1 - frame["signs_of_life"] / registered
     overall, groups = frame[frame["breakdown"] == 0], frame[frame["breakdown"] > 0]
-    tables = {"population": overall[_POPULATION], "flows": overall[_FLOWS]}
+    tables = {
+        "population": overall[
+            _POPULATION + [f"overcoverage{part}{end}" for part in parts for end in _ENDS[1:]]
+        ],
+        "flows": overall[_FLOWS],
+    }
     if breakdowns:
         groups = groups.assign(covariate=[breakdowns[number - 1].label for number in groups["breakdown"]])
         tables |= {
@@ -74,10 +83,16 @@ def model_facts(structure: Structure) -> dict[str, object]:
     formulas = {
         name: spec.formulas.get(name, one.default) for name, one in structure.statement.regressions().items()
     }
-    facts: dict[str, object] = {"kind": spec.model, "classes": spec.classes, "formulas": formulas}
+    facts: dict[str, object] = {"kind": spec.model, "classes": spec.class_count, "formulas": formulas}
     if spec.is_register:
         facts |= {
             name: getattr(spec, name) for name in ("registers", "false_positives", "pairs", "class_registers")
+        }
+        facts["pairs"] = () if spec.pairs in (None, "none") else spec.pairs
+        facts |= {
+            key: vars(spec)[key]
+            for key in ("heterogeneity", "never_linked", "score_arrivals")
+            if vars(spec)[key]
         }
         facts["first_year"] = spec.first_year or "arrivals"
     return facts

@@ -62,7 +62,7 @@ def covariates_of(model: Model, spec: Spec, of: str | None = None) -> list[Facto
     return [
         factor
         for name, formula in model.formulas(spec).items()
-        for factor in formula.factors
+        for factor in (*formula.factors, *formula.groups)
         if of in (None, regressions[name].of) and not is_by_state(regressions[name], factor)
     ]
 
@@ -101,7 +101,7 @@ def _probe(model: Model, events: Record, seen: Record) -> tuple[Array, Array]:
         outputs = np.array(regression.outputs, object).shape
         logit.common[name] = arbitrary(*regression.rows, *outputs)
         if regression.by_class:
-            logit.shifts[name] = arbitrary(model.spec.classes, *outputs)
+            logit.shifts[name] = arbitrary(model.spec.class_count, *outputs)
     logit.common.update(model.normalisers(logit))
     moves = jax.vmap(partial(move_matrix, model, logit))(events)
     return moves, jnp.exp(jax.vmap(partial(log_emissions, model, logit))(seen))
@@ -113,7 +113,7 @@ def _support(model: Model, events: Columns, seen: Columns) -> list[np.ndarray]:
     for first in range(0, max(sizes), _PROBED_TOGETHER):
         rows = first + np.arange(_PROBED_TOGETHER)
         block = jax.tree.map(partial(np.take, indices=rows, mode="clip"), (dict(events), dict(seen)))
-        found.append(jax.device_get(_probe(model.given(positions={}), *block)))
+        found.append(jax.device_get(_probe(model.given(positions={}, effects={}), *block)))
     tables = [
         np.concatenate(parts)[:size] for parts, size in zip(zip(*found, strict=True), sizes, strict=True)
     ]
@@ -149,7 +149,7 @@ def encode(people: People, model: Model) -> Encoded:
         counts = np.bincount(own.of_step[rows], minlength=own.size).astype(float)
         values = {
             factor.label: own.values[factor.label]
-            for factor in formulas[name].factors
+            for factor in (*formulas[name].factors, *formulas[name].groups)
             if factor.label in own.values
         }
         scored[name] = in_each_state(regression, formulas[name], Scored(values, counts))
@@ -199,6 +199,9 @@ def design_of(structure: Structure, scored: dict[str, Scored]) -> Design:
             basis = structure.bases[name]
             matrix = basis.matrix(scored[name]).reshape(-1, *regression.rows, len(basis.columns))
             design[name] = _split(matrix, basis.numeric) if is_long else matrix
+            for group in basis.groups:
+                levels = basis.members(group, scored[name]).astype(np.int32)
+                design[f"{name} {group}"] = levels.reshape(-1, *regression.rows, 1)
     return design
 
 

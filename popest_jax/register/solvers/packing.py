@@ -117,7 +117,7 @@ def common_sizes(chunks: Sequence[Data]) -> Data:
     """The length to which each array is padded, so that one compiled program serves all these chunks."""
     sizes = jax.tree.map(lambda *leaves: max(map(len, leaves)), *chunks)
     # Lists that are short beside the longest cost little, so they get a floor and seldom change the shape.
-    floor = max(128, padded_size(max(jax.tree.leaves(sizes))) // 64)
+    floor = max(1024, padded_size(max(jax.tree.leaves(sizes))) // 64)
     return jax.tree.map(
         lambda size, leaf: room(size, floor if leaf.ndim == 1 else _FEWEST_ROWS), sizes, chunks[0]
     )

@@ -90,10 +90,14 @@ class Prepared(NamedTuple):
         ]
 
 
-def prepare(people: People, model: Model | Structure, notes: list[str]) -> Prepared:
-    """Partition everyone. A model's columns are learnt from these people; a structure has its own."""
+def prepare(people: People, model: Model | Structure, notes: list[str], most: int | None = None) -> Prepared:
+    """Partition everyone. A model's columns are learnt from these people; a structure has its own.
+
+    Args:
+        most: the steps in a partition, where the size of the tables is not to decide that.
+    """
     statement = model.statement if isinstance(model, Structure) else model.given(people.spec, **people.traits)
-    lengths, counts, most = people.lengths, people.counts, _chunk_steps(people, statement)
+    lengths, counts, most = people.lengths, people.counts, most or _chunk_steps(people, statement)
     parts = -(-int(lengths.sum()) // most)
     members = _cut(lengths, parts + parts % 2 if lengths.sum() > _WORTH_SPLITTING else parts)
     chunks = _chunks(people, statement, [(some, counts[some]) for some in members])
@@ -133,6 +137,13 @@ def _learn(
         for name, formula in model.formulas(people.spec).items()
         if name not in idle
     }
+    # A level's effects are drawn together, so each (1 | x) has the same levels in every formula.
+    for group in {group for basis in bases.values() for group in basis.groups}:
+        sharing = [basis for basis in bases.values() if group in basis.groups]
+        levels = max((basis.groups[group] for basis in sharing), key=len)
+        levels = list(dict.fromkeys(itertools.chain(levels, *(basis.groups[group] for basis in sharing))))
+        for basis in sharing:
+            basis.groups[group] = levels
     return Structure(people.spec, model, bases)
 
 
@@ -157,11 +168,19 @@ def _cut(lengths: np.ndarray, parts: int) -> list[Members]:
 
 def _examples(structure: Structure, name: str, chunks: Sequence[Chunk]) -> pd.DataFrame | None:
     """The combinations of a formula's factors that occur, unless they are many."""
-    factors = structure.statement.formulas(structure.spec)[name].factors
-    labels = [factor.label for factor in factors if not is_by_state(structure.regressions[name], factor)]
-    frames = []
+    formulas, names = structure.statement.formulas(structure.spec), structure.shown_together(name)
+    if structure.regressions[name].shown_with:
+        return None
+    factors = (factor for one in names for factor in formulas[one].factors)
+    labels, frames = (
+        list({one.label: 0 for one in factors if not is_by_state(structure.regressions[name], one)}),
+        [],
+    )
     for chunk in chunks if labels else ():
-        values, steps = chunk.scored[name]
+        values, steps = (
+            {label: column for one in names for label, column in chunk.scored[one].values.items()},
+            chunk.scored[name].steps,
+        )
         frames.append(pd.DataFrame({label: values[label][steps > 0] for label in labels}).drop_duplicates())
         if len(frames[-1]) > _MOST_EXAMPLES:
             return None

@@ -113,10 +113,18 @@ def _stretch_totals_jvp(
     (moves, emissions, lanes), found = primals, smooth(*primals)
     move, emission = lanes.by_step()[:2]
     arriving = _sum(found.before[:, :, :, None] * take(moves, move), 2) * found.later
-    pairs = found.before[:, :, :, None] * (take(emissions, emission) * found.later)[:, :, None]
-    slopes = (pairs * take(tangents[0], move)).sum(axis=(2, 3)) + (
-        arriving * take(tangents[1], emission)
-    ).sum(axis=2)
+    onward, by_move = (
+        take(emissions, emission) * found.later,
+        [take(one, move) for one in jnp.unstack(tangents[0], axis=-1)],
+    )
+    # Class by class, the pairs of states of all classes are never held at once.
+    through_moves = [
+        (found.before[:, :, :, None, c] * onward[:, :, None, :, c] * by_move[c % len(by_move)]).sum(
+            axis=(2, 3)
+        )
+        for c in range(onward.shape[-1])
+    ]
+    slopes = jnp.stack(through_moves, axis=-1) + (arriving * take(tangents[1], emission)).sum(axis=2)
     return found.totals, lanes.totals(slopes)
 
 

@@ -101,10 +101,12 @@ def by_class(
     tables: Tables, stretches: Float[Array, "stretch class"], chunk: Data
 ) -> Float[Array, "person class"]:
     """The joint log-probability of each person's history and class."""
-    total = tables.log_shares
+    totals = []
     for table, terms in zip(
         (log(tables.moves), tables.usual, tables.others, stretches), chunk.terms, strict=True
     ):
         values = take(table.reshape(-1, table.shape[-1]), terms.cell) * jnp.asarray(terms.times)[:, None]
-        total += jax.ops.segment_sum(values, terms.person, jnp.size(chunk.weights), mode="promise_in_bounds")
-    return total
+        totals.append(
+            jax.ops.segment_sum(values, terms.person, jnp.size(chunk.weights), mode="promise_in_bounds")
+        )
+    return sum(totals, tables.log_shares)

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from popest_jax.register.models.base import LOG_ZERO, Logits, Model, Params, Record, dot
@@ -22,7 +23,7 @@ class SplitMatrix(NamedTuple):
     columns: Int[ArrayLike, " number"]
 
 
-# For each regression, a row for each profile of covariates.
+# For each regression, a row for each profile of covariates; and for each (1 | x) in it, that profile's level.
 Design = Mapping[str, Float[ArrayLike, "*profile column"] | SplitMatrix]
 
 
@@ -64,6 +65,13 @@ class Predictors(NamedTuple):
         return self._replace(by_profile=own).over(function, records.fields)
 
 
+def with_effects(model: Model, params: Params) -> tuple[Model, Params]:
+    """From a vector that holds the parameters and then all shrunk effects."""
+    flat, unravel = ravel_pytree(model.effects)
+    count = len(params) - len(flat)
+    return model.given(effects=unravel(params[count:])), params[:count]
+
+
 def predictors(model: Model, params: Params, design: Design, of: str | None = None) -> Predictors:
     """Those of the regressions in `design`, or only of those that "transition" or "emission" reads."""
     regressions, padded = model.regressions(), jnp.append(params, 0.0)
@@ -78,6 +86,9 @@ def predictors(model: Model, params: Params, design: Design, of: str | None = No
                 found.constant.shifts[name] = coefficients[0] - coefficients[0].mean(axis=0)
                 coefficients = coefficients.mean(axis=1)
             found.by_profile[name] = _linear(design[name], coefficients)
+            for (_, group), effects in (item for item in model.effects.items() if item[0][0] == name):
+                if f"{name} {group}" in design:
+                    found.by_profile[name] += take(effects, jnp.asarray(design[f"{name} {group}"])[..., 0])
     if of == "emission" and found.by_profile:
         found.by_profile.update(found.over(model.normalisers))
     return found

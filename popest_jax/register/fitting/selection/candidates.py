@@ -1,0 +1,311 @@
+"""The models among which `--select auto` chooses, each as a restriction of one widest model.
+
+The widest has every term, and a free class for each level of activity. A candidate holds some of its
+coefficients at zero and ties the classes together, so one compiled program fits and scores them all.
+"""
+
+import dataclasses
+import itertools
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from popest_jax.formulas.parsing import lagged, parse_formula
+from popest_jax.register.data import events as kinds
+from popest_jax.register.data.panel import YEARS_ABROAD, Panel
+from popest_jax.register.data.spec import Spec
+from popest_jax.register.models.base import Model
+from popest_jax.register.models.parameters import Structure, Vector
+from popest_jax.register.models.register import LEVELS, shape_terms
+from popest_jax.tables import name_key
+
+PAIRS, LAGS, CROSS_LAGS, ARRIVALS, UNLINKED = (
+    "pairs",
+    "lags",
+    "lags across registers",
+    "first year",
+    "never linked",
+)
+SILENCE, SPELLS, SPREAD = "silence", "quiet spells", "spread by lags"
+_NEEDS = {CROSS_LAGS: LAGS, SPREAD: LAGS, SPELLS: SILENCE}
+# Every profile of lags has its own sum over the patterns of the paired registers.
+_MOST_PAIRED, _MOST_PAIRED_WITH_LAGS = 10, 12
+_MOST_YEARS = 20
+_NEVER = -30.0
+
+Directions = Float[np.ndarray, "parameter direction"]
+
+
+class Term(NamedTuple):
+    formula: str
+    text: str
+
+
+class Candidate(NamedTuple):
+    """`mixture` is a number of classes, "normal" or "flexible"."""
+
+    terms: frozenset[str]
+    mixture: int | str
+
+    def toggled(self, *terms: str) -> "Candidate":
+        return self._replace(terms=self.terms ^ set(terms))
+
+
+def quoted(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"
+
+
+def is_open(spec: Spec, model: Model, formula: str, *variables: str) -> bool:
+    """Whether a formula says nothing about these variables. One that is written `~ 1` says that none
+    matters."""
+    written = parse_formula(spec.formulas.get(formula, "~ 1"), shrunk=True)
+    used = {
+        "lag" if lagged(name) else name_key(name)
+        for one in (*written.factors, *written.groups)
+        for name in one.variables
+    }
+    is_constant = formula in spec.formulas and not used
+    return formula in model.regressions() and not is_constant and used.isdisjoint(map(name_key, variables))
+
+
+def open_terms(panel: Panel, model: Model) -> dict[str, Term]:
+    """The terms that the spec leaves unsaid."""
+    spec, times = panel.spec, panel.times
+    year = quoted(spec.time or "year")
+    step = -(-len(times) // 10)
+    by_year = f"C({year})" if len(times) <= _MOST_YEARS else f"bands({year}, {list(times[step:-1:step])})"
+    paired = len(np.unique(spec.pair_positions()))
+    every_lag = " + ".join(f"lag({quoted(name)})" for name in spec.registers)
+    is_free = partial(is_open, spec, model)
+
+    found = {}
+    if is_free("registers", "newly_listed"):
+        found[ARRIVALS] = Term("registers", "newly_listed")
+    if is_free("registers", "lag") and paired <= _MOST_PAIRED_WITH_LAGS:
+        found[LAGS] = Term("registers", "lag(register)")
+        if (
+            "spread" not in spec.formulas
+            and ARRIVALS in found
+            and (spec.classes != 1 or spec.heterogeneity not in (None, "none"))
+        ):
+            found[SPREAD] = Term("spread", "0 + lag(register) + newly_listed")
+        if 1 < len(spec.registers) <= _MOST_PAIRED:
+            found[CROSS_LAGS] = Term("registers", every_lag)
+    for formula in ("emigration", "deregistration", "reimmigration", "registers"):
+        if is_free(formula, "time", spec.time or "year"):
+            found[f"years in {formula}"] = Term(formula, by_year)
+    if is_free("emigration", "years_since_entry"):
+        found["length of stay"] = Term("emigration", "bands(years_since_entry, [1, 3, 6])")
+    if is_free("reimmigration", YEARS_ABROAD) and len(times) > 3:
+        found["years abroad"] = Term("reimmigration", f"bands({YEARS_ABROAD}, [2, 4])")
+    if "silence" not in spec.formulas and len(spec.registers) > 1:
+        found |= {SILENCE: Term("silence", "1"), SPELLS: Term("silence", "bands(years_silent, [1, 2])")}
+    return found
+
+
+def with_terms(spec: Spec, terms: list[Term]) -> Spec:
+    formulas = dict(spec.formulas)
+    for formula, text in terms:
+        written = formulas.get(formula, "~ 1")
+        formulas[formula] = f"~ {text}" if written.strip("~ ") == "1" else f"{written} + {text}"
+    return dataclasses.replace(spec, formulas=formulas)
+
+
+def widest_spec(panel: Panel, terms: dict[str, Term]) -> Spec:
+    spec, keys = panel.spec, {}
+    if spec.pairs is None and len(spec.registers) > 1:
+        on = panel.pattern[kinds.is_listed(panel.kind)]
+        counts = [np.count_nonzero(on >> bit & 1) for bit in range(len(spec.registers))]
+        common = [
+            spec.registers[place] for place in sorted(np.argsort(counts, kind="stable")[-_MOST_PAIRED:])
+        ]
+        keys["pairs"] = (
+            "all" if len(common) == len(counts) else list(map(":".join, itertools.combinations(common, 2)))
+        )
+    if spec.classes is None and spec.heterogeneity is None:
+        keys["classes"] = len(LEVELS)
+    if spec.never_linked is None:
+        keys["never_linked"] = True
+    # The year of arrival tells most about a person's class, but the formula must have a value in it.
+    factors = parse_formula(spec.formulas.get("registers", "~ 1"), shrunk=True).factors
+    of_stay = any(
+        not one.cuts and name_key("years_since_entry") in map(name_key, one.variables) for one in factors
+    )
+    if spec.score_arrivals is None and panel.has_arrival_records and ARRIVALS in terms and not of_stay:
+        keys["score_arrivals"] = True
+    return with_terms(
+        dataclasses.replace(spec, **keys),
+        [term for name, term in terms.items() if name != LAGS or CROSS_LAGS not in terms],
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidates:
+    """`stated` is the user's spec, and `widest` the structure of `widest_spec`."""
+
+    stated: Spec
+    terms: dict[str, Term]
+    widest: Structure
+
+    @property
+    def is_mixture_open(self) -> bool:
+        return self.stated.classes is None and self.stated.heterogeneity is None
+
+    @cached_property
+    def places(self) -> dict[str, np.ndarray]:
+        """The coefficients of each term that can be left out. Terms without any are not among them."""
+        positions, found = self.widest.positions, {}
+        for name, (formula, text) in self.terms.items():
+            if formula in self.widest.bases:
+                labels = {factor.label for factor in parse_formula(text).factors}
+                columns = self.widest.bases[formula].columns
+                if name == SPREAD:
+                    found[name] = positions[formula]
+                elif name in (LAGS, CROSS_LAGS):
+                    own = [
+                        [column == ((f"lag({one})", None),) for one in self.stated.registers]
+                        for column in columns
+                    ]
+                    wanted = (
+                        np.array(own) if name == LAGS else np.any(own, axis=1, keepdims=True) & ~np.array(own)
+                    )
+                    found[name] = positions[formula][:, 0][wanted]
+                else:
+                    found[name] = positions[formula][
+                        [{factor for factor, _ in column} == labels for column in columns]
+                    ]
+        if self.stated.pairs is None and "pairs" in positions:
+            found[PAIRS] = positions["pairs"]
+        if self.stated.never_linked is None:
+            found[UNLINKED] = positions["never_linked"]
+        return {name: own for name, places in found.items() if len(own := np.setdiff1d(places, [-1]))}
+
+    def neighbours(self, candidate: Candidate) -> list[Candidate]:
+        """The candidates with one term more or less, together with what that term needs or is needed by."""
+        found, is_mixed = [], not self.is_mixture_open or candidate.mixture != 1
+        for name in self.places:
+            if name in candidate.terms:
+                changed = {
+                    name,
+                    *(term for term, needed in _NEEDS.items() if needed == name),
+                } & candidate.terms
+            else:
+                changed = {name, _NEEDS.get(name, name)} & self.places.keys() - candidate.terms
+            is_fixed = name == ARRIVALS and self.widest.spec.score_arrivals
+            if not is_fixed and (name != SPREAD or is_mixed):
+                found.append(candidate.toggled(*changed))
+        if isinstance(candidate.mixture, str):
+            found.append(
+                candidate._replace(mixture="flexible" if candidate.mixture == "normal" else "normal")
+            )
+        return found
+
+    def label(self, candidate: Candidate, chosen: Candidate) -> str:
+        """The chosen candidate in full, and any other by how it differs from that."""
+        mixture = candidate.mixture
+        mixture = (
+            f"{mixture} heterogeneity"
+            if isinstance(mixture, str)
+            else f"{mixture} class{'es' * (mixture > 1)}"
+        )
+        added, dropped = (
+            [name for name in self.places if name in some and name != ARRIVALS]
+            for some in (candidate.terms, chosen.terms)
+        )
+        whole = ", ".join([mixture] * self.is_mixture_open + added)
+        if not added and candidate.mixture == 1:
+            return "as written"
+        parts = [f"with {name}" for name in added if name not in dropped] + [
+            f"no {name}" for name in dropped if name not in added
+        ]
+        change = ", ".join([mixture] * (candidate.mixture != chosen.mixture) + parts)
+        return whole if not change else change if len(parts) < 3 else f"only {whole}"
+
+    def split(self, params: Vector, mixture: int | str, count: int) -> Vector:
+        """A start for this many classes: cut from a continuous level, or by parting the largest of one
+        fewer."""
+        places, start = self.widest.class_intercepts(), params.copy()
+        if isinstance(mixture, str):
+            low, high = params[places[[0, -1]]]
+            intercepts = (low + high) / 2 + np.linspace(-0.2, 0.2, count)[:, None] * (high - low)
+            log_shares = np.zeros(count)
+        else:
+            log_shares = self.classes_in(params, mixture)[:, 0]
+            largest, apart = log_shares.argmax(), np.random.default_rng(count).normal(0, 0.4, places.shape[1])
+            log_shares[largest] -= np.log(2)
+            log_shares, intercepts = (
+                np.append(log_shares, log_shares[largest]),
+                params[places[[*range(mixture), largest]]],
+            )
+            intercepts[[largest, -1]] += [apart, -apart]
+        members = np.arange(len(places)) % count
+        log_shares = (log_shares - np.log(np.bincount(members)))[members]
+        start[places], start[self.widest.positions["classes"][1:]] = (
+            intercepts[members],
+            log_shares[1:] - log_shares[0],
+        )
+        return start
+
+    def restriction(self, candidate: Candidate) -> tuple[Vector, Directions]:
+        """The candidate's parameters z stand for `offset + directions @ z` in the widest model."""
+        size, places = len(self.widest.names), self.places
+        offset, free = np.zeros(size), np.ones(size, bool)
+        for name in places.keys() - candidate.terms:
+            free[places[name]] = False
+            offset[places[name]] = _NEVER * (name == UNLINKED)
+        columns = []
+        if self.is_mixture_open:
+            intercepts, shares = self.widest.class_intercepts(), self.widest.positions["classes"][1:]
+            free[intercepts] = free[shares] = False
+            by_level, by_share, log_shares = _mixture(candidate.mixture)
+            offset[shares] = log_shares[1:] - log_shares[0]
+            for values, where in (
+                *itertools.product(by_level, intercepts.T),
+                *((one[1:] - one[0], shares) for one in by_share),
+            ):
+                columns.append(np.bincount(where, values, size))
+        directions = np.linalg.solve(self.widest.to_user, np.vstack([np.eye(size)[free], *columns]).T)
+        return np.linalg.solve(self.widest.to_user, offset), np.linalg.qr(directions)[0]
+
+    def spec_of(self, candidate: Candidate, params: Vector) -> Spec:
+        """The candidate as a spec of its own. `params` are the widest model's at the candidate's optimum."""
+        chosen, widest = set(candidate.terms), self.widest.spec
+        keys: dict[str, object] = {"pairs": widest.pairs if PAIRS in chosen else self.stated.pairs or "none"}
+        if self.is_mixture_open:
+            is_count = isinstance(candidate.mixture, int)
+            keys |= (
+                {"classes": candidate.mixture}
+                if is_count
+                else {"classes": 1, "heterogeneity": candidate.mixture}
+            )
+        if UNLINKED in chosen:
+            keys["never_linked"] = True
+        # The years of arrival are scored only for the sake of what was chosen.
+        if chosen & {LAGS, UNLINKED} or (self.is_mixture_open and candidate.mixture != 1):
+            keys["score_arrivals"] = widest.score_arrivals
+            if self.is_mixture_open and isinstance(candidate.mixture, int) and candidate.mixture > 1:
+                keys["class_starts"] = self.classes_in(params, candidate.mixture).round(2).tolist()
+        elif widest.score_arrivals != self.stated.score_arrivals:
+            chosen.discard(ARRIVALS)
+        chosen -= {LAGS} if CROSS_LAGS in chosen else set()
+        spec = dataclasses.replace(self.stated, **keys)
+        return with_terms(spec, [term for name, term in self.terms.items() if name in chosen]).as_written()
+
+    def classes_in(self, params: Vector, count: int) -> Float[np.ndarray, "class 1+register"]:
+        """Each class's log share, and its intercepts less their mean."""
+        shares = np.exp(np.append(params, 0)[self.widest.positions["classes"]])
+        shares = np.bincount(np.arange(len(shares)) % count, shares) / shares.sum()
+        intercepts = params[self.widest.class_intercepts()[:count]]
+        return np.column_stack([np.log(shares), intercepts - shares @ intercepts])
+
+
+def _mixture(mixture: int | str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """How the intercepts and the log shares of the widest model's classes may vary, and the latter's
+    offset."""
+    if isinstance(mixture, str):
+        shape = shape_terms(LEVELS)[: 2 * (mixture == "flexible")]
+        return np.stack([np.ones_like(LEVELS), LEVELS]), shape, -(LEVELS**2) / 2
+    members = np.arange(len(LEVELS)) % mixture == np.arange(mixture)[:, None]
+    return 1.0 * members, 1.0 * members[1:], -np.log(members.sum(axis=1) @ members)

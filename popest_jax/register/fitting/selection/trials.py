@@ -1,0 +1,131 @@
+"""Fit and score candidates on a sample of people, through the widest model's one program."""
+
+import dataclasses
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from popest_jax.inference.matrices import positive
+from popest_jax.inference.rounds import Matrix, climb
+from popest_jax.inference.workers import Workers
+from popest_jax.register.data.events import is_listed
+from popest_jax.register.fitting import tallies
+from popest_jax.register.fitting.selection.candidates import Candidate, Candidates, Directions
+from popest_jax.register.models.parameters import Vector
+from popest_jax.register.solvers.encoding import encode
+from popest_jax.register.solvers.packing import pad, room
+from popest_jax.register.solvers.partitions import Prepared
+
+# A weak prior keeps a rare probability away from 0, where a search would stick.
+_PRIOR_PRECISION = 1 / 25
+# A fit stops when about this much deviance is left to gain.
+_TOLERANCE = 0.3
+
+
+class Trial(NamedTuple):
+    """A candidate at its optimum, as `params` of the widest model, with that model's `gradient` there."""
+
+    candidate: Candidate
+    params: Vector
+    gradient: Vector
+    log_likelihood: float
+    size: int
+    bic: float
+
+
+class Trials:
+    """The candidates that have been fitted, in `fitted`."""
+
+    def __init__(self, candidates: Candidates, prepared: Prepared, workers: Workers) -> None:
+        self.candidates, self.prepared, self.workers = candidates, prepared, workers
+        self.fitted: dict[Candidate, Trial] = {}
+        self.people = len(prepared.people.counts)
+        self._whole = prepared.on(workers)
+        # The curvature comes from two partitions, one for each of two cores.
+        self._few = dataclasses.replace(self._whole, partitions=self._whole.partitions[:2])
+        self._share = sum(map(len, prepared.members[:2])) / self.people
+        self.start, intercepts = prepared.structure.starting_point(), prepared.structure.class_intercepts()
+        self._centre = self.start.copy()
+        self._centre[intercepts] = self.start[intercepts].mean()
+
+    def information(self, params: Vector, directions: Directions | None = None) -> Matrix:
+        """The outer product of the people's scores, along some directions or in the widest model."""
+        scores = self._few.unit_scores(params, np.eye(len(params)) if directions is None else directions.T)
+        scores -= scores.mean(axis=1, keepdims=True)
+        return scores @ scores.T / self._share + _PRIOR_PRECISION * np.eye(len(scores))
+
+    def fit(
+        self, candidate: Candidate, start: Vector, information: Matrix | None = None, passes: int = 60
+    ) -> Trial:
+        """`information` is a guess at the widest model's, which saves working out the candidate's own."""
+        offset, directions = self.candidates.restriction(candidate)
+        along, centre, seen = (start - offset) @ directions, (self._centre - offset) @ directions, {}
+
+        def objective(along: Vector) -> tuple[float, Vector]:
+            value, gradient = seen[along.tobytes()] = self._whole.value_and_gradient(
+                offset + directions @ along
+            )
+            away = along - centre
+            return value - _PRIOR_PRECISION * float(
+                away @ away
+            ) / 2, gradient @ directions - _PRIOR_PRECISION * away
+
+        own = (
+            self.information(offset + directions @ along, directions)
+            if information is None
+            else directions.T @ information @ directions
+        )
+        along = climb(objective, along, positive(own, _PRIOR_PRECISION), _TOLERANCE, passes)[0]
+        params = offset + directions @ along
+        value, gradient = seen.get(along.tobytes()) or self._whole.value_and_gradient(params)
+        trial = Trial(
+            candidate, params, gradient, value, len(along), len(along) * np.log(self.people) - 2 * value
+        )
+        self.fitted[candidate] = min(trial, self.fitted.get(candidate, trial), key=lambda one: one.bic)
+        return self.fitted[candidate]
+
+    def foreseen(self, trial: Trial, information: Matrix, candidate: Candidate) -> tuple[float, Vector]:
+        """A candidate's BIC and optimum, if the likelihood were quadratic: a score test, or a Wald test."""
+        offset, directions = self.candidates.restriction(candidate)
+        slope = trial.gradient - _PRIOR_PRECISION * (trial.params - self._centre)
+        shift = offset - trial.params
+        shift -= directions @ (shift @ directions)
+        shift += directions @ np.linalg.solve(
+            directions.T @ information @ directions, (slope - information @ shift) @ directions
+        )
+        gain = 2 * slope @ shift - shift @ information @ shift
+        return trial.bic - gain + (directions.shape[1] - trial.size) * np.log(
+            self.people
+        ), trial.params + shift
+
+    def unexplained(self, trial: Trial, information: Matrix, directions: Directions) -> tuple[float, float]:
+        """The score statistic for freeing these directions too, and its degrees of freedom."""
+        own = self.candidates.restriction(trial.candidate)[1]
+        left, lengths, _ = np.linalg.svd(np.hstack([own, directions]), full_matrices=False)
+        found = []
+        for axes in (left[:, lengths > 1e-6], own):
+            covariance, slope = np.linalg.inv(axes.T @ information @ axes), trial.gradient @ axes
+            found.append([slope @ covariance @ slope, len(slope) - _PRIOR_PRECISION * np.trace(covariance)])
+        statistic, freedom = np.subtract(*found)
+        return float(statistic), float(freedom)
+
+    def hidden_counts(self, trials: list[Trial]) -> Float[np.ndarray, "trial time hidden"]:
+        """Each year's hidden counts, as shares of the people listed, up to a constant."""
+        prepared, model, years = self.prepared, self.prepared.structure.model, len(self.prepared.people.times)
+        encoded = [encode(prepared.people.take(some), model) for some in prepared.members]
+        places = [tallies.places_of(one, one.steps.time[:, None], np.ones(len(one.steps))) for one in encoded]
+        size, points = (
+            room(max(np.size(one.slot) for one in places)),
+            np.array([one.params for one in trials]),
+        )
+        padded = (tallies.Places(*(pad(np.asarray(leaf), size) for leaf in own)) for own in places)
+        tasks = (
+            partial(tallies.hidden_counts, model, points, part.data[1], own, room(years))
+            for part, own in zip(prepared.partitions, padded, strict=True)
+        )
+        listed = sum(
+            np.bincount(one.steps.time, is_listed(one.steps.events["kind"]), years) for one in encoded
+        )
+        return np.sum(list(self.workers.run(tasks)), axis=0)[:, :years] / np.maximum(listed, 1)[:, None]
