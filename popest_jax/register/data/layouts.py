@@ -14,10 +14,12 @@ import pandas as pd
 from jaxtyping import Float, Int, Shaped
 
 from popest_jax.errors import InputError, first_few
+from popest_jax.formulas.parsing import level_name
 from popest_jax.register.data.rows import MAX_OCCASIONS
 from popest_jax.register.data.spec import Spec
 from popest_jax.tables import Table, roles
-from popest_jax.tables.numbers import MISSING
+from popest_jax.tables.dates import parse_dates
+from popest_jax.tables.numbers import MISSING, narrowed, parse_numbers
 
 MISSED_MARK, UNSURVEYED_MARK = "0", "."
 _PERIODS = {"year": "Y", "month": "M", "week": "W", "day": "D"}
@@ -66,13 +68,15 @@ def find_encounters(table: Table, spec: Spec) -> Encounters:
     named = [spec.history] if isinstance(spec.history, str) else spec.history
     found = table.find("ch", "history", "capture_history", "encounter_history", "eh")
     names = [*map(table.column, named or ())] or (
-        [found] if found else headed(table, "H") or _numbered(table)
+        [found] if found else headed(table, "H") or _numbered(table) or _dated(table)
     )
     if len(names) == 1 and table.spelt(names[0]).spellings.str.len().max() == 1:
         names = []  # One mark a row is what a detection shows.
     elif not names and not table.has_header:
         single = [name for name in table.columns if (table.spelt(name).spellings.str.len() <= 1).all()]
         names = single if len(single) == len(table.columns) else list(table.columns[:1])
+    if len(names) > 1 and not spec.time_intervals:
+        _check_dates(table, names)
     if names:
         return _from_cells(table, names[0]) if len(names) == 1 else _from_columns(table, names)
     clocks = [name for name in table.columns if roles.could_be_clock(table, name)]
@@ -99,7 +103,7 @@ def _from_cells(table: Table, name: str) -> Encounters:
     if (rounded := spellings.str.fullmatch(r"\d([.,]\d+)?[eE]\+\d+")).any():
         remedy = "A spreadsheet made it a number and lost digits. Import the column as text."
         raise table.fault(name, rounded[codes], "is not a history", remedy)
-    written = spellings.str.replace(r"[\s,;]", "", regex=True)
+    written = narrowed(spellings).str.replace(r"[\s,;]", "", regex=True)
     lengths = written.str.len().to_numpy()
     occasions = int(lengths.max())
     if (lengths != occasions).any():
@@ -154,11 +158,33 @@ def _numbered(table: Table) -> list[str]:
 def _marks(table: Table, name: str) -> Shaped[np.ndarray, " row"]:
     """One mark a cell, and "" where there is none."""
     codes, spellings = table.spelt(name)
+    spellings = narrowed(spellings)
+    numbers = np.fmin(parse_numbers(spellings, "."), parse_numbers(spellings, ","))
     words = [
-        "" if text.lower() in MISSING and text != "." else _WORDS.get(text.lower(), text)
-        for text in spellings
+        level_name(number) if np.isfinite(number) else _WORDS.get(text.lower(), text)
+        for text, number in zip(spellings, numbers, strict=True)
     ]
-    return np.array([word.removesuffix(".0") for word in words], str)[codes]
+    return np.where(spellings.str.lower().isin(MISSING) & (spellings != "."), "", words)[codes]
+
+
+def _dated(table: Table) -> list[str]:
+    """The columns that are named by a date."""
+    is_date = [~np.isnat(parse_dates(pd.Index(table.columns), order)) for order in ("dmy", "mdy")]
+    names = [name for name, found in zip(table.columns, np.any(is_date, axis=0), strict=True) if found]
+    return names if len(names) > 1 else []
+
+
+def _check_dates(table: Table, names: list[str]) -> None:
+    """Dates do not say in which unit of time survival is wanted, so unequal gaps get a question."""
+    readings = (parse_dates(pd.Index(names), order) for order in ("dmy", "mdy"))
+    gaps = [np.diff(dates) / np.timedelta64(1, "D") for dates in readings if not np.isnat(dates).any()]
+    if gaps and not any(one.min() > 0 and one.max() < 1.15 * one.min() for one in gaps):
+        raise InputError(
+            f"{table.name}: the occasions {first_few(names)} are not equally far apart, or not in order. "
+            "List the "
+            f"{len(names) - 1} gaps in the spec, in the unit that survival should refer to, as in "
+            "time_intervals = [1, 2, ...]."
+        )
 
 
 def _from_columns(table: Table, names: list[str]) -> Encounters:
@@ -171,7 +197,7 @@ def _from_columns(table: Table, names: list[str]) -> Encounters:
     marks = np.where(marks == "", UNSURVEYED_MARK if notes else MISSED_MARK, marks)
     parts, clock = [_stem_and_number(name) for name in names], None
     numbers = np.array([part[1] for part in parts if part and part[0] not in ("h:", "column ")])
-    if len(numbers) == len(names) and (np.diff(numbers) > 0).all():
+    if len(numbers) == len(names) and not _dated(table) and (np.diff(numbers) > 0).all():
         clock = numbers
     return Encounters(marks, np.arange(len(table)), dict.fromkeys(names, "occasion"), clock, notes=notes)
 

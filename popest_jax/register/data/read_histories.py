@@ -27,6 +27,11 @@ def read_histories(
     """Read the histories, and the covariates of these factors and of the conditions under [fixed]."""
     table = layouts.with_names(table, spec)
     found = layouts.find_encounters(table, spec)
+    if found.animal is not None and (notation.live_dead or (notation.several_states and not spec.history)):
+        raise InputError(
+            f"{table.name} has a row for each detection. For states, name their column in the spec, as in "
+            'history = "site". Dead recoveries need one history of pairs for each animal.'
+        )
     notes, columns = list(found.notes), dict(found.columns)
     ids = _ids(table, spec, found, columns)
     sizes, lost = _sizes(table, spec, found, columns)
