@@ -113,6 +113,7 @@ def _open(scheduler: str | Executor | None) -> Iterator[Workers]:
 def _explaining_loss(client: Any, address: str) -> Iterator[None]:
     from distributed import KilledWorker
     from distributed.comm.core import CommClosedError
+    from distributed.utils import silence_logging_cmgr
 
     try:
         yield
@@ -121,6 +122,8 @@ def _explaining_loss(client: Any, address: str) -> Iterator[None]:
             error, KilledWorker | CancelledError | CommClosedError
         ):
             raise
+        with silence_logging_cmgr("critical"):  # It would log a traceback.
+            client.close()
         raise InputError(
             f"Lost the Dask cluster at {address} ({type(error).__name__}). Check that it runs and that its "
             "workers have enough memory, then repeat the command."

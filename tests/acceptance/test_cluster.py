@@ -51,9 +51,8 @@ def cluster(tmp_path):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     recipe = MANUAL.read_text().partition("### TLS")[2]
-    recipe = (
-        recipe.replace("10.0.0.1", "127.0.0.1").replace("8786", str(port)).replace("/secure", str(tmp_path))
-    )
+    recipe = re.sub(r"10\.0\.0\.\d", "127.0.0.1", recipe)
+    recipe = recipe.replace("8786", str(port)).replace("/secure", str(tmp_path))
     settings, commands = re.findall(r"```\w+\n(.*?)```", recipe, re.DOTALL)[:2]
     write_certificates(tmp_path)
     (tmp_path / "distributed.yaml").write_text(settings)
