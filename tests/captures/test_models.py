@@ -159,6 +159,14 @@ def test_c_hat_widens_every_interval(failing):
     assert "c-hat of 4" in wide.headline
 
 
+def test_select_none_only_shows_the_tests(failing):
+    result = register.fit(failing, {"model": "cjs", "count": "n"}, interval="wald", select="none")
+    assert "corrections" not in result.tables and result.details["failures"] == [
+        "transience",
+        "trap dependence",
+    ]
+
+
 def test_small_catches_are_withheld(failing):
     result = register.fit(failing, {"model": "cjs", "count": "n"}, interval="wald", min_cell=350)
     caught, again = result.tables["abundance"], result.tables["goodness_of_fit"]["observed"]

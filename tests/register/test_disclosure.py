@@ -147,7 +147,7 @@ def test_nothing_tells_the_record_of_a_level_of_one(small, popest, tmp_path, nam
                 "wald",
             ),
             *("--min-cell", LIMIT, "--breakdown", "region", "--profile", f"region={name}", "--json"),
-            *("--save-model", tmp_path / "model.json"),
+            *("--select", "none", "--save-model", tmp_path / "model.json"),
         )
         assert done.status == 0, done.err
         tables = {key: pd.DataFrame(rows) for key, rows in done.json["tables"].items()}
@@ -174,3 +174,20 @@ def test_a_coefficient_for_each_year_does_not_give_its_few_events(small):
     deaths = small.data.groupby("year")["died"].sum().iloc[1:]
     survival = result.tables["probabilities"].query("probability == 'survival'")["estimate"]
     assert list(survival.isna()) == list(deaths.between(1, LIMIT - 1)) and survival.isna().any()
+
+
+def test_shrunk_effects_do_not_add_up_to_that_of_a_rare_level(small, towns, tmp_path):
+    spec = dataclasses.replace(small.spec, formulas={"emigration": "~ (1 | town)"})
+    options = {"select": "none", "interval": "wald", "starts": 1}
+    exact = register.fit(towns, spec, **options)
+    result = register.fit(towns, spec, **options, min_cell=LIMIT, save_model=tmp_path / "model.json")
+    effects, whole = (one.tables["shrunk_effects"].set_index("level")["estimate"] for one in (result, exact))
+    assert list(effects.index[effects.isna()]) == ["A", "D"]
+    assert effects.sum() == pytest.approx(0, abs=1e-12)
+    (saved,) = register.load(tmp_path / "model.json").structure.effects.values()
+    np.testing.assert_allclose(saved, effects.fillna(0))
+    logits = [
+        one.estimates["emigration/Intercept"].estimate + by["E"]
+        for one, by in ((result, effects), (exact, whole))
+    ]
+    assert logits[0] == pytest.approx(logits[1])

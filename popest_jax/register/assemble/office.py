@@ -68,13 +68,9 @@ def write_office_files(
     return folder / "sources.toml"
 
 
-def _survey(spec: Spec) -> str | None:
-    return getattr(spec, "known_presence", None)
-
-
 def _roles(spec: Spec) -> set[str | None]:
     clocks = (spec.id or "id", spec.time or "year", spec.birth_time, spec.entry_time)
-    return {*clocks, *spec.registers, *spec.events.values(), _survey(spec)}
+    return {*clocks, *spec.registers, *spec.events.values(), spec.known_presence}
 
 
 def _sections(spec: Spec, covariates: list[str]) -> dict[str, Any]:
@@ -96,7 +92,7 @@ def _sections(spec: Spec, covariates: list[str]) -> dict[str, Any]:
         },
     }
     survey = {"known_presence": {"file": "survey.csv", "year": "year", "present": "found"}}
-    return sections | (survey if _survey(spec) else {})
+    return sections | (survey if spec.known_presence else {})
 
 
 def _day_in(years: pd.Series, rng: np.random.Generator, days: tuple[int, int] = (1, 363)) -> np.ndarray:
@@ -140,6 +136,6 @@ def _records(panel: pd.DataFrame, spec: Spec, rng: np.random.Generator) -> Itera
         elif "date" in layout:
             rows = rows.assign(date=_day_in(rows["year"], rng)).drop(columns="year")
         yield f"{name}.csv", rows
-    if survey := _survey(spec):
+    if survey := spec.known_presence:
         rows = panel[panel[survey].notna()]
         yield "survey.csv", rows[["person_id", "year"]].assign(found=rows[survey].astype(int))

@@ -139,8 +139,7 @@ def _sources(content: Mapping[str, Any], folder: Path) -> Sources:
         if name_key(name) in taken:
             raise InputError(
                 f"The panel would have two columns named {name!r}. Rename that register or covariate, or "
-                "leave "
-                f"it out. The panel's own columns are {', '.join(RESERVED)}."
+                f"leave it out. The panel's own columns are {', '.join(RESERVED)}."
             )
         taken.add(name_key(name))
     return found

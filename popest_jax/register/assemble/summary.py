@@ -89,8 +89,7 @@ class Tally:
             if not self.by_year[name].any():
                 raise InputError(
                     f"[registers.{name}] has no record of a listed person from {years[0]} to {years[-1]}. "
-                    "Check "
-                    "its years, amount and where, or leave it out."
+                    "Check its years, amount and where, or leave it out."
                 )
 
     def assembly(self, data: Path) -> Assembly:
@@ -100,11 +99,10 @@ class Tally:
             for section, counts in self.by_source.items()
         ]
         headline = (
-            f"Assembled {self.people['rows']:,} person-years of {self.people['in the panel']:,} people, from "
-            f"{years[0]} to {years[-1]}, on {len(self.sources.registers)} registers. "
+            f"Assembled {self.people['rows']:,} person-years of {self.people['in the panel']:,} people, "
+            f"from {years[0]} to {years[-1]}, on {len(self.sources.registers)} registers. "
             f"{sum(row['unlinked_rows'] for row in linkage):,} of "
-            f"{sum(row['rows'] for row in linkage[1:]):,} "
-            "records did not link."
+            f"{sum(row['rows'] for row in linkage[1:]):,} records did not link."
         )
         yearly = pd.DataFrame({"year": years, **self.by_year})
         return Assembly(data, self._spec(), headline, pd.DataFrame(linkage), yearly, self._notes())
@@ -115,7 +113,6 @@ class Tally:
     def _spec(self) -> Spec:
         sources, whole = self.sources, (self.sources.years[0], self.sources.years[-1])
         spans = {name: (int(years[0]), int(years[-1])) for name, years in self._running().items()}
-        survey: dict[str, Any] = {"known_presence": "known_present"} if sources.known_presence else {}
         return Spec(
             id="id",
             time="year",
@@ -128,7 +125,7 @@ class Tally:
                 event: name for event, name in EVENT_COLUMNS.items() if np.any(self.by_year.get(name, 0))
             },
             register_years={name: span for name, span in spans.items() if span != whole},
-            **survey,
+            known_presence="known_present" if sources.known_presence else None,
         )
 
     def _notes(self) -> list[str]:
@@ -136,11 +133,9 @@ class Tally:
         for section, counts in self.by_source.items():
             if counts["unlinked_rows"] > _MANY_UNLINKED * counts["rows"]:
                 notes.append(
-                    f"{counts['unlinked_rows'] / counts['rows']:.1%} of the rows of [{section}] have an "
-                    "id that "
-                    "is not in the population: see unlinked.csv. If they belong to listed people, "
-                    "overcoverage "
-                    "will be too high."
+                    f"{counts['unlinked_rows'] / counts['rows']:.1%} of the rows of [{section}] have an id "
+                    "that is not in the population: see unlinked.csv. If they belong to listed people, "
+                    "overcoverage will be too high."
                 )
             if counts["undated_rows"]:
                 notes.append(

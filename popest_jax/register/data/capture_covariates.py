@@ -8,8 +8,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from popest_jax.errors import InputError, unknown
-from popest_jax.formulas import parsing
-from popest_jax.formulas.parsing import Factor, parse_formula
+from popest_jax.formulas.parsing import Factor, lagged, parse_formula
 from popest_jax.register.data.covariates import MISSING, Covariate, from_numbers, read_covariates
 from popest_jax.register.data.histories import DERIVED
 from popest_jax.register.data.layouts import Encounters, numbered_runs
@@ -41,7 +40,7 @@ def read_capture_covariates(
     own = {"time", "yearssinceentry", *(["age"] if spec.birth_time else [])}
     covariates, roles = dict(given), {}
     for written, factor in wanted:
-        name = getattr(parsing, "lagged", lambda _: None)(written) or written
+        name = lagged(written) or written
         key, column = name_key(name), table.find(name)
         if key in covariates:
             continue
@@ -86,15 +85,14 @@ def _on_every_occasion(name: str, covariate: Covariate, occasions: int, spec: Sp
     is_at_occasions = {
         formula in _AT_OCCASIONS
         for formula, text in texts
-        for factor in parse_formula(text).factors
-        if name_key(name) in map(name_key, factor.variables)
+        for factor in parse_formula(text, shrunk=True).factors
+        if name_key(name) in (name_key(lagged(one) or one) for one in factor.variables)
     }
     if count != occasions - 1 or len(is_at_occasions) > 1:
         raise InputError(
             f"{name} has {count} values, and the histories {occasions} occasions. Give one for each "
-            "occasion. One "
-            "fewer will do if it is used only for detection (occasions 2 on) or only for survival (the "
-            "intervals)."
+            "occasion. One fewer will do if it is used only for detection (occasions 2 on) or only for "
+            "survival (the intervals)."
         )
     ends = (1, 0) if True in is_at_occasions else (0, 1)
     return Covariate(np.pad(covariate.codes, ((0, 0), ends), constant_values=MISSING), covariate.values)

@@ -86,8 +86,7 @@ def find_encounters(table: Table, spec: Spec) -> Encounters:
         f"{table.name} has no column named ch, only {first_few(table.columns, limit=12)}. In the spec, "
         "name the "
         'column of histories with history = "...", one column for each occasion with history = ["...", '
-        '"..."], '
-        'or, for a row for each detection, the columns id = "..." and time = "...".'
+        '"..."], or, for a row for each detection, the columns id = "..." and time = "...".'
     )
 
 
@@ -114,9 +113,8 @@ def _from_cells(table: Table, name: str) -> Encounters:
         if written.str.isdecimal().all() and not written.str.match("0.").any():
             usual = occasions
             remedy = (
-                "A spreadsheet has dropped the leading zeros. Import the column as text or, in Excel, "
-                "give it the "
-                f"number format {'0' * min(occasions, 15)}, and save again."
+                "A spreadsheet has dropped the leading zeros. Import the column as text or, in Excel, give "
+                f"it the number format {'0' * min(occasions, 15)}, and save again."
             )
         raise table.fault(name, (lengths != usual)[codes], f"is not {usual} characters long", remedy)
     check_occasions(occasions, repr(name))
@@ -181,8 +179,7 @@ def _check_dates(table: Table, names: list[str]) -> None:
     if gaps and not any(one.min() > 0 and one.max() < 1.15 * one.min() for one in gaps):
         raise InputError(
             f"{table.name}: the occasions {first_few(names)} are not equally far apart, or not in order. "
-            "List the "
-            f"{len(names) - 1} gaps in the spec, in the unit that survival should refer to, as in "
+            f"List the {len(names) - 1} gaps in the spec, in the unit that survival should refer to, as in "
             "time_intervals = [1, 2, ...]."
         )
 

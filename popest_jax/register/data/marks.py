@@ -33,9 +33,8 @@ def read_marks(
     if notation.live_dead:
         if marks.shape[1] % 2 or (broken := ~_are_pairs(marks)).any():
             remedy = (
-                "Write two marks for each occasion: 0 or the state in which the animal was seen alive, "
-                "and then 1 "
-                "if it was found dead before the next occasion, else 0. Nothing follows a death."
+                "Write two marks for each occasion: 0 or the state in which the animal was seen alive, and "
+                "then 1 if it was found dead before the next occasion, else 0. Nothing follows a death."
             )
             raise fault(
                 np.ones(len(marks), bool) if marks.shape[1] % 2 else broken,
@@ -110,7 +109,6 @@ def _check_states(table: Table, states: list[str], spec: Spec, notation: Notatio
     folded = [state.casefold() for state in states]
     if alike := [state for state in states if folded.count(state.casefold()) > 1]:
         raise InputError(
-            f"{table.name}: {' and '.join(alike)} both stand in the histories. Write them alike or, if "
-            "they are "
-            f"different states, add {listed} to the spec."
+            f"{table.name}: {' and '.join(alike)} both stand in the histories. Write them alike or, if they "
+            f"are different states, add {listed} to the spec."
         )

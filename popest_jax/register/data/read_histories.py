@@ -128,8 +128,7 @@ def _ids(table: Table, spec: Spec, found: Encounters, columns: dict[str, str]) -
         remedy = "If each row is one detection, name the column of occasions with time in the spec."
         raise InputError(
             f"{table.name}: the ids {first_few(twice)} have more than one history. Merge the rows of each "
-            "animal "
-            f"or, if they are different animals, give --unused {name}. {remedy}"
+            f"animal or, if they are different animals, give --unused {name}. {remedy}"
         )
     columns[name] = "id"
     return ids
@@ -170,8 +169,7 @@ def _clock(
     if (gaps := np.diff(written)).max() >= 50 * gaps.min() or gaps.min() >= 50:
         raise InputError(
             f"The occasions are numbered {first_few(map(level_name, written))}, which may not measure the "
-            "time "
-            f"between them. List the {len(gaps)} gaps in the spec, as in time_intervals = [1, 1, ...]."
+            f"time between them. List the {len(gaps)} gaps in the spec, as in time_intervals = [1, 1, ...]."
         )
     if (gaps != 1).any():
         notes.append(

@@ -13,7 +13,7 @@ from popest_jax.inference.quantiles import central_limits
 from popest_jax.register.data.histories import NOT_SURVEYED, Histories
 from popest_jax.register.data.steps import Steps, distinct
 from popest_jax.register.fitting.fitted import FittedModel
-from popest_jax.register.fitting.probabilities import _summary
+from popest_jax.register.fitting.probabilities import summary_of
 from popest_jax.register.models.cjs import CaptureModel
 from popest_jax.register.solvers.encoding import covariates_of, in_each_state, is_by_state
 from popest_jax.results import Estimate
@@ -75,6 +75,8 @@ def why_no_abundance(fitted: FittedModel) -> str:
     if not (isinstance(model, CaptureModel) and model.has_plain_detection):
         return "an animal's chance of being caught depends on something that is not seen"
     factors = covariates_of(model, fitted.spec, "emission")
+    if any(basis.groups for name, basis in fitted.structure.bases.items() if name == "detection"):
+        return "detection has shrunk effects"
     if any(name_key(name) in _SINCE_MARKING for factor in factors for name in factor.variables):
         return "detection depends on the time since marking, which unmarked animals lack"
     return ""
@@ -143,5 +145,5 @@ def mean_survival(animals: Histories, fitted: FittedModel, residents: bool, leve
         total, weight = total + chances @ counts, weight + counts.sum()
     if not weight:
         return Estimate(None)
-    figures = _summary(fitted, np.reshape(total / weight, (-1, 1)), level)[0]
+    figures = summary_of(fitted, np.reshape(total / weight, (-1, 1)), level)[0]
     return Estimate(*(None if np.isnan(one) else float(one) for one in figures))

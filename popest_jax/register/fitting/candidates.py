@@ -123,7 +123,7 @@ def averaged(
     """Each probability, at the covariates in the data and at the profiles, with the doubt about the model."""
     wanted, frames = _examples(models, animals), []
     for model in models:
-        found = [probabilities._table(model, wanted, level)]
+        found = [probabilities.table_at(model, wanted, level)]
         for given, own in zip(
             profiles, own_profiles((model.structure.statement, model.spec), profiles), strict=True
         ):

@@ -29,6 +29,7 @@ from popest_jax.register.report import captures, tables
 from popest_jax.register.report.goodness import goodness_table
 from popest_jax.register.solvers.encoding import covariates_of
 from popest_jax.register.solvers.partitions import Prepared, prepare
+from popest_jax.register.solvers.spare import in_one_shape
 from popest_jax.results import Result
 
 TABLES = captures.TABLES
@@ -61,7 +62,7 @@ def fit(job: Job, given: Sequence[Candidate]) -> Result:
     factors = [factor for _, one in models.values() for factor in one.factors()]
     by_state = any(name.casefold() == "state" for factor in factors for name in factor.variables)
     diagnosis = diagnose(animals, factors, by_state)
-    heeded = getattr(job.options, "select", None) != "none" and not diagnosis.caveat
+    heeded = job.options.select != "none" and not diagnosis.caveat
     c_hat = spec.c_hat or (diagnosis.dispersion if heeded and job.options.method == "mle" else 1.0)
     found: Tables = {"fit_tests": diagnosis.tests, "fit_test_components": diagnosis.components}
     notes = captures.diagnosis_notes(diagnosis.tests, diagnosis.caveat, diagnosis.c_hat, c_hat)
@@ -153,11 +154,10 @@ def _compare(
     job: Job, animals: Histories, models: Mapping[str, Candidate], checkpoints: Checkpoints, c_hat: float
 ) -> Tables:
     fits: dict[str, Fit | None] = {}
-    for name, candidate in models.items():
+    ready = in_one_shape([_prepare(job, animals, candidate, []) for candidate in models.values()])
+    for name, prepared in zip(models, ready, strict=True):
         try:
-            fits[name] = _fit(
-                _by_curvature(job), _prepare(job, animals, candidate, []), checkpoints.within(name), c_hat
-            )
+            fits[name] = _fit(_by_curvature(job), prepared, checkpoints.within(name), c_hat)
         except EstimationError as error:
             fits[name] = None
             if len(fits) == len(models) and not any(fits.values()):

@@ -53,7 +53,7 @@ def predict(
     for given in parse_profiles(profile) or [{}]:
         label = ", ".join(f"{name}={value}" for name, value in given.items())
         wanted = {name: (values, [label]) for name, values in profile_values(fitted.structure, given).items()}
-        frames.append(_table(fitted, wanted, level))
+        frames.append(table_at(fitted, wanted, level))
     return pd.concat(frames).drop_duplicates(_COLUMNS[:2], keep="last").reset_index(drop=True)
 
 
@@ -72,7 +72,7 @@ def tables(
             for label, column in frame.items()
         ]
         wanted[name] = values, [", ".join(parts) for parts in zip(*cells, strict=True)] or [""]
-    found = {"probabilities": _table(model, wanted, level)}
+    found = {"probabilities": table_at(model, wanted, level)}
     return found | ({"profiles": predict(model, profiles, level=level)} if profiles else {})
 
 
@@ -188,7 +188,7 @@ def _expit(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
 
 
-def _summary(model: FittedModel, values: Float[np.ndarray, "point profile"], level: float) -> np.ndarray:
+def summary_of(model: FittedModel, values: Float[np.ndarray, "point profile"], level: float) -> np.ndarray:
     """The estimate and limits for each profile. A probability at 0 or 1 has a value and no limits."""
     along_flat, drawn = model.split(values[1:] - values[0])
     estimate, limits = values[0], np.full((2, values.shape[1]), np.nan)
@@ -207,7 +207,7 @@ def _summary(model: FittedModel, values: Float[np.ndarray, "point profile"], lev
     )
 
 
-def _table(model: FittedModel, wanted: Labelled, level: float) -> pd.DataFrame:
+def table_at(model: FittedModel, wanted: Labelled, level: float) -> pd.DataFrame:
     structure, points, design = model.structure, model.points(), OrderedDict()
     formulas, constant = structure.statement.formulas(structure.spec), set()
     for name, (values, labels) in wanted.items():
@@ -230,7 +230,7 @@ def _table(model: FittedModel, wanted: Labelled, level: float) -> pd.DataFrame:
         for probability, values in (
             _without_states(structure, name, by_label) if name in constant else by_label
         ).items():
-            figures = _summary(model, np.asarray(values, float)[: len(points), : len(labels)], level)
+            figures = summary_of(model, np.asarray(values, float)[: len(points), : len(labels)], level)
             rows += [(probability, label, *row) for label, row in zip(labels, figures, strict=True)]
     return pd.DataFrame(rows, columns=_COLUMNS)
 

@@ -60,6 +60,5 @@ class Multistate(CaptureModel):
         if any(one.condition for one in moves) or (leaving.groupby(level=0).sum() > 1).any():
             raise InputError(
                 'A move is fixed for all animals and occasions, as in "movement/A->B" = 0, and those '
-                "from one "
-                "state add up to 1 at most."
+                "from one state add up to 1 at most."
             )

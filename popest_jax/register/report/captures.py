@@ -137,8 +137,7 @@ def diagnosis_notes(tests: pd.DataFrame, caveat: str, c_hat: float, applied: flo
     if c_hat > _LARGE_C_HAT and tests["p_value"].iloc[-1] < 0.05:
         notes.append(
             f"A c-hat of {c_hat:.1f} points to something missing from the model, which wider intervals do "
-            "not mend. "
-            "The table fit_test_components shows where."
+            "not mend. The table fit_test_components shows where."
         )
     if c_hat > 1.5 and applied == 1:
         notes.append(
