@@ -84,9 +84,8 @@ def find_encounters(table: Table, spec: Spec) -> Encounters:
         return _from_detections(table, spec, clocks[0])
     raise InputError(
         f"{table.name} has no column named ch, only {first_few(table.columns, limit=12)}. In the spec, "
-        "name the "
-        'column of histories with history = "...", one column for each occasion with history = ["...", '
-        '"..."], or, for a row for each detection, the columns id = "..." and time = "...".'
+        'name the column of histories with history = "...", one column for each occasion with '
+        'history = ["...", "..."], or, for a row for each detection, the columns id = "..." and time = "...".'
     )
 
 
@@ -276,6 +275,5 @@ def count_columns(table: Table, spec: Spec, taken: set[str]) -> list[str]:
             return spare
     raise InputError(
         f"{table.name} does not say which of {first_few(spare)} are counts and which are covariates. Name "
-        "them in "
-        f'the spec, as in count = ["{spare[0]}"], with one column for each group.'
+        f'them in the spec, as in count = ["{spare[0]}"], with one column for each group.'
     )

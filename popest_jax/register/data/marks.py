@@ -45,8 +45,7 @@ def read_marks(
     elif _look_like_pairs(marks, counts) and not spec.time_intervals:
         raise InputError(
             f"{table.name}: the histories look like live and dead pairs, since every second mark is 0 "
-            "unless it "
-            'ends the history. If so, write model = "recovery" in the spec. If not, list the '
+            'unless it ends the history. If so, write model = "recovery" in the spec. If not, list the '
             f"{marks.shape[1] - 1} gaps between their occasions, as in time_intervals = [1, 1, ...]."
         )
 
@@ -61,8 +60,8 @@ def read_marks(
     if stray := [mark for mark in states if mark not in allowed]:
         remedy = (
             'Write 0, 1 or . (not surveyed); with model = "multistate", a digit or letter for each '
-            "state; and "
-            'with model = "uncertain", U where the state is unknown. If the spec has states, list them all.'
+            'state; and with model = "uncertain", U where the state is unknown. If the spec has states, '
+            "list them all."
         )
         raise fault(np.isin(marks, stray).sum(axis=1) > 0, f"holds the unknown mark {stray[0]!r}", remedy)
     _check_states(table, states, spec, notation)

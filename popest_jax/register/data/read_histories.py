@@ -95,9 +95,8 @@ def read_histories(
     ):
         notes.append(
             f"No animal was seen on occasion {first_few(empty + 1)}, which is taken as a survey that "
-            "found none. "
-            f'If there was no survey, write . for it, or detection = {{ "time == {empty[0] + 1}" = 0 }} '
-            "under [fixed]."
+            "found none. If there was no survey, write . for it, or "
+            f'detection = {{ "time == {empty[0] + 1}" = 0 }} under [fixed].'
         )
     findings = [
         Finding("rows read", len(table)),
