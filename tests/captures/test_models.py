@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from benchmarks.captures_study import SCENARIOS, SURVIVAL, simulate
 from popest_jax import register
-from popest_jax.errors import InputError
+from popest_jax.errors import EstimationError, InputError
 
 
 def by_enumeration(history, states, start, move, show):
@@ -177,3 +177,8 @@ def test_small_catches_are_withheld(failing):
 def test_histories_that_fixed_values_rule_out(failing):
     with pytest.raises(InputError, match="cannot happen"):
         register.fit(failing, {"model": "cjs", "count": "n", "fixed": {"detection": 1}})
+
+
+def test_no_estimate_without_a_recapture():
+    with pytest.raises(EstimationError, match="met twice"):
+        register.fit(pd.DataFrame({"ch": ["100", "010"]}), {"model": "cjs"})

@@ -210,8 +210,8 @@ def test_ids_that_lost_their_zeros_get_a_question(build):
     files = {"job.csv": JOB.replace("007", "7")}
     with pytest.raises(InputError, match=r"'7' and '007'.*match_ids"):
         build(files)
-    assert marked(build(files, match_ids="loose"), "job") == WORKED
-    assert marked(build(files, match_ids="exact"), "job") == WORKED[2:]
+    assert marked(build(files, match_ids="loosely"), "job") == WORKED
+    assert marked(build(files, match_ids="exactly"), "job") == WORKED[2:]
 
 
 def test_ambiguous_dates_name_the_key(build):

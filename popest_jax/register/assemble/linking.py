@@ -24,7 +24,7 @@ class Links:
 
     def __init__(self, database: "DuckDBPyConnection", match_ids: str | None) -> None:
         self._database, self._match_ids = database, match_ids
-        self._key = _LOOSE if match_ids == "loose" else "id"
+        self._key = _LOOSE if match_ids == "loosely" else "id"
         self._tables: dict[str, str] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -105,8 +105,8 @@ class Links:
 def _question(finding: str) -> InputError:
     return InputError(
         f"{finding}. If ids that differ only in leading zeros, letter case, spaces or signs are one "
-        'person\'s, write match_ids = "loose" at the top of the sources. '
-        'If not, write match_ids = "exact".'
+        'person\'s, write match_ids = "loosely" at the top of the sources. '
+        'If not, write match_ids = "exactly".'
     )
 
 

@@ -68,7 +68,7 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
-    """The whole file. `match_ids` is "exact", "loose", or None while the user has not said."""
+    """The whole file. `match_ids` is "exactly", "loosely", or None while the user has not said."""
 
     years: range
     match_ids: str | None
@@ -128,7 +128,7 @@ def _sources(content: Mapping[str, Any], folder: Path) -> Sources:
         )
     found = Sources(
         _years(content.get("years")),
-        content.get("match_ids") and check_choice("match_ids", content["match_ids"], ("exact", "loose")),
+        content.get("match_ids") and check_choice("match_ids", content["match_ids"], ("exactly", "loosely")),
         source("population", content.get("population")),
         {name: source(f"events.{name}", given) for name, given in events.items()},
         {name: source(f"registers.{name}", given) for name, given in registers.items()},

@@ -13,7 +13,7 @@ from popest_jax.errors import EstimationError, InputError
 from popest_jax.inference.checkpoints import Checkpoints
 from popest_jax.options import refuse
 from popest_jax.register.data.findings import Reading
-from popest_jax.register.data.histories import CERTAIN, Histories, Notation
+from popest_jax.register.data.histories import CERTAIN, RECOVERED, Histories, Notation, is_caught
 from popest_jax.register.data.read_histories import read_histories
 from popest_jax.register.fitting import abundance, candidates, confidential, probabilities, ridges
 from popest_jax.register.fitting.candidates import Candidate
@@ -55,6 +55,8 @@ def fit(job: Job, given: Sequence[Candidate]) -> Result:
     candidates.check_profiles(list(models.values()), job.outputs.profiles)
     reading = _read(job, list(models.values()))
     animals = cast(Histories, reading.people)
+    if not ((is_caught(animals.seen) | (animals.seen == RECOVERED)).sum(axis=1) > 1).any():
+        raise EstimationError("No animal was met twice, so survival and detection have no estimate.")
     subject = [one.to_dict() for _, one in models.values()]
     checkpoints = job.checkpoints(subject if len(models) > 1 else subject[0], reading)
 
@@ -83,7 +85,7 @@ def fit(job: Job, given: Sequence[Candidate]) -> Result:
     if heeded and diagnosis.failures:
         corrected, more = _correct(job, fitted, diagnosis, checkpoints, c_hat)
         found, notes = found | corrected, [*more, *notes]
-    notes = [*fitted.inference.notes, *notes]
+    notes = [*(note.replace("few people", "few animals") for note in fitted.inference.notes), *notes]
     return fitted.checked(
         _result(job, prepared, reading, fitted.inference.model, found, notes, fitted.is_sound, **fields)
     )

@@ -78,12 +78,15 @@ def _choice(tables: Tables) -> str:
 def _fitted(structure: Structure, table: pd.DataFrame, level: float) -> str:
     parts = []
     for name in ("survival", "detection", "recovery"):
-        rows = table[table["probability"].str.startswith(name)].dropna(subset=["estimate"])
+        every = table[table["probability"].str.startswith(name)]
+        rows = every.dropna(subset=["estimate"])
         if len(rows) == 1:
             parts.append(f"{name} is {describe(estimate_in(rows.iloc[0].to_dict(), _FIGURES), level)}")
         elif len(rows):
             low, high = map(format_number, (rows["estimate"].min(), rows["estimate"].max()))
             parts.append(f"{name} runs from {low} to {high}")
+        elif len(every):
+            parts.append(f"{name} has no estimate")
         elif name in structure.bases:
             parts.append(f"{name} is given by the coefficients below")
     listed = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
