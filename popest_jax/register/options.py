@@ -100,6 +100,11 @@ class Options:
     def needs_hessian(self) -> bool:
         return self.interval not in ("blb", "none")
 
+    def is_bootstrap_by_default(self, data: People) -> bool:
+        return (
+            self.method == "mle" and self.interval is self.replicates is None and len(data.counts) < BLB_FROM
+        )
+
     def for_data(self, data: People, structure: Structure) -> Self:
         people, steps, parameters = int(data.counts.sum()), int(data.lengths.sum()), len(structure.names)
         settled = dataclasses.replace(self, starts=self.starts or structure.default_starts())

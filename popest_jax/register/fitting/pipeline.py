@@ -119,6 +119,9 @@ def _fit_spec(
         prepared = prepared._replace(structure=prepared.structure.beyond(reading.people.spec))
         # The user need not hear about columns that they never asked for.
         notes = [note for note in notes if not any(label in note for label in prepared.structure.unasked)]
+        # Few people leave some of a chosen model's many coefficients too thin to resample.
+        if choice.models["model"][0] != "as written" and job.options.is_bootstrap_by_default(prepared.people):
+            job = dataclasses.replace(job, options=dataclasses.replace(job.options, interval="wald"))
     fitted = job.fit(_checked(job, prepared), checkpoints)
     prepared, found = fitted.prepared, fitted.inference.model
     totals = counts.totals(prepared, found.params, job, reading.ids if fitted.is_sound else None)

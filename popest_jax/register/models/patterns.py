@@ -42,32 +42,34 @@ def _pattern_sums(
 
 
 class PatternLogit(NamedTuple):
-    """A pattern y has the weight exp(y . (main + shifts) + y' pairs y).
+    """A pattern y has the weight exp(y . (main + spread * shifts) + y' pairs y).
 
-    `pairs` is upper triangular, and `paired` lists the registers that have a term in it. Where the shifts are
-    `shared` by all profiles, they go into the small tables, and a profile's own work is done once for all
-    classes.
+    `pairs` is upper triangular, and `paired` lists the registers that have a term in it. Without a `spread`,
+    the classes go into small tables, so that a profile's own work is done once for all of them.
     """
 
     main: Float[Array, " register"]
     shifts: Float[Array, "class register"]
     pairs: Float[Array, "register register"]
     paired: tuple[int, ...]
-    shared: bool = True
+    spread: Float[Array, " register"] | None = None
+
+    @property
+    def logits(self) -> Float[Array, "class register"]:
+        return self.main + (self.shifts if self.spread is None else self.spread * self.shifts)
 
     def log_weight(self, pattern: Int[Array, ""]) -> Float[Array, " class"]:
-        if not self.shared:
-            return jnp.where(holds(pattern, len(self.main)), self.shifts, 0.0).sum(
-                axis=1
-            ) + self._one_class().log_weight(pattern)
+        if self.spread is not None:
+            by_class = dot(jnp.where(holds(pattern, len(self.main)), self.spread, 0.0), self.shifts.T)
+            return by_class + self._one_class(self.main).log_weight(pattern)
         shared = _pattern_sums(self.shifts, self.pairs).T.reshape(-1, len(self.shifts))
         own = jnp.where(holds(pattern, len(self.main)), self.main, 0.0).sum()
         return own + shared.at[pattern].get(mode="promise_in_bounds")
 
     def log_normaliser(self) -> Float[Array, " class"]:
         """Registers in no pair factor out. The sum over the others is a product between their two halves."""
-        if not self.shared:
-            return jax.vmap(lambda main: self._one_class(main).log_normaliser()[0])(self.main + self.shifts)
+        if self.spread is not None:
+            return jax.vmap(lambda main: self._one_class(main).log_normaliser()[0])(self.logits)
         paired = np.array(self.paired, int)
         alone = np.setdiff1d(np.arange(len(self.pairs)), paired)
         total = softplus(self.main[alone] + self.shifts[:, alone]).sum(axis=-1)
@@ -93,14 +95,15 @@ class PatternLogit(NamedTuple):
         main = self.main + dot(holds(pattern, count).astype(self.main.dtype), self.pairs + self.pairs.T)
         main = jnp.where(holds(running, count), -1e4, main)[places]
         paired = tuple(place for place, register in enumerate(some) if register in self.paired)
-        rest = PatternLogit(main, self.shifts[:, places], self.pairs[np.ix_(places, places)], paired)
+        spread = None if self.spread is None else self.spread[places]
+        rest = PatternLogit(main, self.shifts[:, places], self.pairs[np.ix_(places, places)], paired, spread)
         return rest.log_normaliser()
 
     def on_each_register(self) -> Float[Array, "class register"]:
         """The chance of being on a register is the slope of the log normaliser in that register's logit."""
         slopes = jax.grad(lambda main: self._one_class(main).log_normaliser()[0])
-        return jax.vmap(slopes)(self.main + self.shifts)
+        return jax.vmap(slopes)(self.logits)
 
-    def _one_class(self, main: Float[Array, " register"] | None = None) -> "PatternLogit":
+    def _one_class(self, main: Float[Array, " register"]) -> "PatternLogit":
         blank = jnp.zeros((1, len(self.main)), self.main.dtype)
-        return PatternLogit(self.main if main is None else main, blank, self.pairs, self.paired)
+        return PatternLogit(main, blank, self.pairs, self.paired)

@@ -243,15 +243,14 @@ class RegisterModel(Model):
         main, shifts = logit.common["registers"], logit.shifts["registers"]
         if "lambda" in logit:
             shifts = (shifts[:, None] + self.levels[:, None] * logit["lambda"]).reshape(-1, len(main))
-        if "spread" in logit:
-            shifts = shifts * jnp.exp(logit["spread"])
+        spread = jnp.exp(logit["spread"]) if "spread" in logit else None
         paired = sorted(set(np.ravel(self.spec.pair_positions()).tolist()))
         return PatternLogit(
             main,
             shifts,
             logit["pairs"] if paired else jnp.zeros((len(main),) * 2),
             tuple(paired),
-            "spread" not in logit,
+            spread,
         )
 
     def normalisers(self, logit: Logits) -> dict[str, Array]:

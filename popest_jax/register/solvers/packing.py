@@ -1,6 +1,7 @@
 """Pack steps as the fast path reads them: terms for what is known, and distinct stretches in lanes."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from popest_jax.runtime import padded_size
 
 UNKNOWN = -1
 _SHORTEST_LANE = 16
-_FEWEST_ROWS = 32
+_FEWEST_ROWS, _FEWEST_RECORDS = 32, 512
 # From this size on a pass costs more than compiling it again, so padding is kept tighter.
 _LARGE = 2**14
 
@@ -118,9 +119,12 @@ def common_sizes(chunks: Sequence[Data]) -> Data:
     sizes = jax.tree.map(lambda *leaves: max(map(len, leaves)), *chunks)
     # Lists that are short beside the longest cost little, so they get a floor and seldom change the shape.
     floor = max(1024, padded_size(max(jax.tree.leaves(sizes))) // 64)
-    return jax.tree.map(
+    found = jax.tree.map(
         lambda size, leaf: room(size, floor if leaf.ndim == 1 else _FEWEST_ROWS), sizes, chunks[0]
     )
+    # A record of the moves or of the doubtful emissions costs a whole table.
+    costly = (jax.tree.map(partial(room, smallest=_FEWEST_RECORDS), sizes.records[place]) for place in (0, 2))
+    return found._replace(records=(next(costly), found.records[1], next(costly)))
 
 
 def pad(values: np.ndarray, size: int) -> np.ndarray:

@@ -19,6 +19,7 @@ UNSEEN_ERROR = 0.1
 # No model fits when the misfit passes this many standard deviations, and this much for each person.
 _SIGNIFICANT, _MATERIAL = 4.0, 0.01
 _LEAST_EXPECTED = 5
+_PLAUSIBLE, _FURTHEST = 0.01, 2 / 3
 
 
 class Doubt(NamedTuple):
@@ -47,7 +48,9 @@ def doubt_of(choice: Choice, tally: pd.DataFrame, goodness: pd.DataFrame, people
 
     aic = (2 * choice.models["n_parameters"] - 2 * choice.models["log_likelihood"]).to_numpy()
     weights = choice.models["rival"].to_numpy() * np.exp(-np.logaddexp(0, (aic - aic[0]) / (2 * temperature)))
-    between = np.einsum("m,mth->th", weights, choice.counts**2)
+    # The rivals' doubts add up, but the interval need not reach far past the furthest of them.
+    furthest = np.abs(choice.counts[weights > _PLAUSIBLE]).max(axis=0, initial=0)
+    between = np.minimum(np.einsum("m,mth->th", weights, choice.counts**2), (_FURTHEST * furthest) ** 2)
 
     yearly = (
         tally.xs(0, level="breakdown").droplevel(["rank", "level"]).reindex(range(len(between)), fill_value=0)

@@ -194,18 +194,23 @@ def _with_unlinked(trials: Trials, trial: Trial, information: Matrix) -> Trial:
 
 
 def _with_more_classes(trials: Trials, best: Trial, information: Matrix) -> Trial:
-    """Add classes while each pays, if the scores say that people differ in more ways than `best` allows."""
+    """Add classes while each pays, if people may differ in more ways than `best` allows."""
     family, mixture = trials.candidates, best.candidate.mixture
     if not family.is_mixture_open or mixture == 1:
         return best
     free = family.restriction(best.candidate._replace(mixture=len(LEVELS)))[1]
     statistic, freedom = trials.unexplained(best, information, free)
-    if statistic - freedom < (1 + len(family.stated.registers)) * np.log(trials.people):
+    # Parting a class has no slope at first, so the scores speak only of a continuous level.
+    if isinstance(mixture, str) and statistic - freedom < (1 + len(family.stated.registers)) * np.log(
+        trials.people
+    ):
         return best
     last = best
     for count in range(3, len(LEVELS) + 1):
         found = trials.fit(
-            best.candidate._replace(mixture=count), family.split(last.params, last.candidate.mixture, count)
+            best.candidate._replace(mixture=count),
+            family.split(last.params, last.candidate.mixture, count),
+            passes=40,
         )
         if isinstance(last.candidate.mixture, int) and found.bic > last.bic:
             break
