@@ -132,7 +132,22 @@ def simulate(
     stock_year: Annotated[
         int | None, option("N", "Start the file in year N, with the stock listed then.")
     ] = None,
-    format: Annotated[str, option("csv|parquet", "The format of the data under --out.")] = "csv",
+    lasting: Annotated[
+        float, option("CORRELATION", "Registers repeat last year's entry, such as 0.65.")
+    ] = 0.0,
+    unequal: Annotated[
+        float, option("SD", "People differ in activity, on the logit scale, such as 0.9.")
+    ] = 0.0,
+    shock: Annotated[float, option("FACTOR", "On the odds of emigration in two years, such as 2.2.")] = 1.0,
+    falling_returns: Annotated[
+        float, option("SLOPE", "The logit of returning falls each year abroad, such as 0.5.")
+    ] = 0.0,
+    never_linked: Annotated[float, option("SHARE", "People who never appear on a register.")] = 0.0,
+    towns: Annotated[int, option("N", "Towns of unlike size and emigration.")] = 0,
+    survey: Annotated[float, option("SHARE", "People whose presence in the last year is known.")] = 0.0,
+    format: Annotated[
+        str, option("csv|parquet|office", "Under --out. office: the files that `assemble` reads.")
+    ] = "csv",
     as_json: common.Json = False,
     out: common.SimulateOut = None,
     overwrite: common.Overwrite = False,

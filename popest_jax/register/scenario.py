@@ -3,12 +3,18 @@
 import dataclasses
 import itertools
 from functools import cached_property
+from numbers import Real
 
 import numpy as np
+import pandas as pd
+from jaxtyping import Float
 
+from popest_jax.errors import InputError
+from popest_jax.options import check_count
 from popest_jax.register.data.spec import Spec
 
 FIRST_YEAR = 2003
+SURVEYED = "surveyed"
 REGIONS = ("Africa", "Americas", "Asia", "Eastern Europe", "Middle East", "Nordic", "Western Europe")
 REGION_SHARES = (0.12, 0.07, 0.16, 0.22, 0.21, 0.10, 0.12)
 AGE, STAY = "bands(age, [36, 61])", "bands(years_since_entry, [1, 6])"
@@ -54,6 +60,45 @@ def yearly_truth(counts: np.ndarray) -> list[dict[str, float]]:
     ]
 
 
+def towns(count: int, seed: int) -> tuple[Float[np.ndarray, " town"], Float[np.ndarray, " town"]]:
+    """Each town's share of the people, and its effect on the logit of emigration."""
+    sizes, effects = np.random.default_rng([seed, 0, 2]).normal(size=(2, max(count, 1)))
+    return np.exp(sizes) / np.exp(sizes).sum(), 0.5 * effects * bool(count)
+
+
+def town_codes(count: int) -> pd.Index:
+    return pd.Index([f"{number:04}" for number in range(101, 101 + count)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Departures:
+    """The ways in which real registers break the plain model. They are the keywords of `simulate`."""
+
+    lasting: float = 0.0
+    unequal: float = 0.0
+    shock: float = 1.0
+    falling_returns: float = 0.0
+    never_linked: float = 0.0
+    towns: int = 0
+    survey: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_count("--towns", self.towns, 0, 5000)
+        ranges = {
+            "lasting": (0, 1),
+            "unequal": (0, 5),
+            "shock": (0.1, 10),
+            "falling_returns": (0, 5),
+            "never_linked": (0, 1),
+            "survey": (0, 1),
+        }
+        for name, (low, high) in ranges.items():
+            if not isinstance(value := getattr(self, name), Real) or not low <= float(value) <= high:
+                raise InputError(
+                    f"--{name.replace('_', '-')} must be a number from {low} to {high}, not {value!r}."
+                )
+
+
 @dataclasses.dataclass(frozen=True)
 class Scenario:
     """With `covariates` the formulas use sex, region, age and length of stay; without, only sex."""
@@ -65,6 +110,12 @@ class Scenario:
     false_positives: bool
     struck_off: bool
     stock_year: int | None
+    departures: Departures
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `spec` is the true model. Otherwise it names only the columns."""
+        return dataclasses.replace(self.departures, survey=0.0) == Departures()
 
     @property
     def registers(self) -> list[str]:
@@ -91,10 +142,11 @@ class Scenario:
             entry_time="arrival_year" if self.stock_year else None,
             registers=self.registers,
             false_positives=["family_income"] * self.false_positives,
-            pairs="all",
-            classes=self.classes,
+            known_presence=SURVEYED if self.departures.survey else None,
+            pairs="all" if self.is_plain else None,
+            classes=self.classes if self.is_plain else None,
             events=events | ({"struck_off": "removed"} if self.struck_off else {}),
-            formulas=formulas,
+            formulas=formulas if self.is_plain else {},
         )
 
     @cached_property

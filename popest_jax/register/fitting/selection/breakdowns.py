@@ -33,7 +33,7 @@ def breakdown_terms(panel: Panel, model: Model, factors: Sequence[Factor]) -> tu
         text = quoted(factor.label) if factor.label in factor.variables else factor.label
         for name in factor.variables if factor.label not in factor.variables else ():
             text = text.replace(name, quoted(name))
-        is_shrunk = len(people) > _FEW_LEVELS or people.min() < _LARGE_LEVEL
+        is_shrunk = len(people) > _FEW_LEVELS or int(people.min()) < _LARGE_LEVEL
         text = f"(1 | {text})" if is_shrunk else text if levels is values else f"C({text})"
         for formula in _FORMULAS:
             # Shrunk effects on the registers cost many times the others, so they must be called for.
