@@ -15,6 +15,7 @@ from benchmarks import multilist_known, multilist_study
 from popest_jax import multilist
 from popest_jax.multilist.data.columns import Roles
 from popest_jax.multilist.data.overlaps import read_overlaps
+from popest_jax.multilist.fitting import regression
 from popest_jax.multilist.fitting.averaging import absent_lists, fill, jobs_for
 from popest_jax.multilist.fitting.regression import build_regression
 from popest_jax.multilist.models.heterogeneity import frailty
@@ -125,18 +126,18 @@ def test_the_interpolated_solver_matches_a_dense_chain_for_each_person(float64):
     data = people_with_age(200, [1, 1, 1])
     observed = read_overlaps(read_table(data), Roles(), "~ age")
     model = specify("ctmc", list("ABC"), absorbing="C")
-    regression, absent = build_regression(model, observed, is_auto=True), absent_lists(observed, False)
-    assert regression.solver.is_interpolated
-    coefficients = np.random.default_rng(1).normal(0.2, 0.4, len(regression.names))
-    filled, flat = fill(regression, observed.profiles, absent), np.zeros((1, *coefficients.shape * 2))
+    built, absent = build_regression(model, observed, is_auto=True), absent_lists(observed, False)
+    assert built.solver.is_interpolated
+    coefficients = np.random.default_rng(1).normal(0.2, 0.4, len(built.names))
+    filled, flat = fill(built, observed.profiles, absent), np.zeros((1, *coefficients.shape * 2))
     job = jax.tree.map(
         lambda part: part[0],
-        jobs_for(regression, filled, absent, coefficients, 0 * coefficients[None], flat, 0),
+        jobs_for(built, filled, absent, coefficients, 0 * coefficients[None], flat, 0),
     )
     evaluate = eqx.filter_jit(lambda solver, at: solver.evaluate(at, jax.device_put(job)))
-    found = evaluate(regression.solver, coefficients)
+    found = evaluate(built.solver, coefficients)
 
-    effects = dict(zip(regression.names, coefficients, strict=True))
+    effects = dict(zip(built.names, coefficients, strict=True))
     log_factors, log_weights, left = frailty(jax.numpy.array(effects["heterogeneity"]))
     effects |= {name: np.log(np.logaddexp(0, effects[name])) for name in "ABC"}
     effects |= {name: effects[name] + float(left) for name in ("A:B", "A:C", "B:C")}
@@ -151,9 +152,9 @@ def test_the_interpolated_solver_matches_a_dense_chain_for_each_person(float64):
     )
     own = shares[np.arange(len(data)), data[list("ABC")] @ [1, 2, 4]]
     assert found.value == pytest.approx(np.log(own / (1 - shares[:, 0])).sum(), abs=1e-4)
-    slow = dense.gradient(lambda at: evaluate(regression.solver, at).value, coefficients)
+    slow = dense.gradient(lambda at: evaluate(built.solver, at).value, coefficients)
     np.testing.assert_allclose(found.gradient, slow, rtol=1e-5, atol=1e-5)
-    slow = dense.gradient(lambda at: evaluate(regression.solver, at).gradient, coefficients)
+    slow = dense.gradient(lambda at: evaluate(built.solver, at).gradient, coefficients)
     np.testing.assert_allclose(-found.information, slow, rtol=1e-3, atol=1e-3)
 
 
@@ -216,3 +217,34 @@ def test_the_latent_classes_take_forty_lists():
     data = pd.DataFrame(generator.random(chances.shape) < chances).add_prefix("L")
     size = multilist.fit(data[data.any(axis=1)], classes=2, chains=2).estimates["N"]
     assert size.lower < 400 < size.upper < 800
+
+
+def test_the_solvers_for_many_lists_match_the_whole_table(float64, monkeypatch):
+    data = multilist.simulate(400, rate=[0.2, 0.1, 0.3, 0.05], term={"A:B": 0.5}).data.query(
+        "A + B + C + D < 4"
+    )
+    observed = read_overlaps(read_table(data), Roles())
+
+    def evaluated(model, is_auto):
+        built, absent = (
+            build_regression(specify(model, list("ABCD")), observed, is_auto),
+            np.zeros((1, 4), bool),
+        )
+        at = np.random.default_rng(0).normal(-0.2, 0.4, len(built.names))
+        jobs = jobs_for(
+            built, fill(built, observed.profiles, absent), absent, at, at[None], np.eye(len(at))[None]
+        )
+        found = eqx.filter_jit(lambda solver, job: solver.evaluate(at, job))(
+            built.solver, jax.tree.map(lambda part: part[0], jobs)
+        )
+        return built.solver.is_whole, found
+
+    for model, is_auto in [("loglinear", True), ("ctmc", False)]:
+        with monkeypatch.context() as patched:
+            patched.setattr(regression, "_ALWAYS_WHOLE", 3)
+            is_whole, short = evaluated(model, is_auto)
+        whole = evaluated(model, is_auto)[1]
+        assert not is_whole
+        np.testing.assert_allclose([short.value, *short.gradient], [whole.value, *whole.gradient], atol=1e-6)
+        if model == "loglinear":  # Its Hessian does not depend on the counts.
+            np.testing.assert_allclose(short.information, whole.information, atol=1e-6)

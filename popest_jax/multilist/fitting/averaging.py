@@ -15,7 +15,8 @@ from popest_jax.multilist.data.overlaps import Observed
 from popest_jax.multilist.data.patterns import members
 from popest_jax.multilist.data.profiles import Profiles
 from popest_jax.multilist.fitting.regression import Regression
-from popest_jax.multilist.solvers.conditional import Job, Mode
+from popest_jax.multilist.solvers.conditional import Mode
+from popest_jax.multilist.solvers.people import Job
 
 PerScenario = Float[np.ndarray, "stratum scenario"]
 PerRecord = Float[np.ndarray, "stratum record"]

@@ -59,33 +59,26 @@ def average(
     choice = _choose_absorbing(models[0], observed, options) if options.choose_absorbing else None
     if choice is not None:
         models = [dataclasses.replace(model, absorbing=choice.problem.model.absorbing) for model in models]
-    first, notes = _affordable(models[0], observed, options, may_switch)
-    regressions = [
-        first,
-        *(build_regression(model, observed, options.select == "auto") for model in models[1:]),
-    ]
-    for regression in regressions:
-        if reason := contradiction(
-            observed.whole, regression.model, regression.patterns[regression.possible]
-        ):
-            raise InputError(reason)
-    announce_wait(
-        sum(_seconds(each, observed, options) for each in regressions), "--model loglinear, fewer strata"
-    )
+    with nullcontext() if len(observed.absent) >= STRATA_FOR_AN_ACCELERATOR else preferring_cpu():
+        first, notes = _affordable(models[0], observed, options, may_switch)
+        others = [build_regression(model, observed, options.select == "auto") for model in models[1:]]
+        return Averages(_estimations([first, *others], observed, options), choice, notes)
 
-    is_many = len(observed.absent) >= STRATA_FOR_AN_ACCELERATOR
-    with (
-        nullcontext() if is_many else preferring_cpu(),
-        open_workers(options.scheduler) as workers,
-        progress("Fitting") as advance,
-    ):
+
+def _estimations(regressions: Sequence[Regression], observed: Observed, options: Options) -> list[Estimation]:
+    for each in regressions:
+        if reason := contradiction(observed.whole, each.model, each.patterns[each.possible]):
+            raise InputError(reason)
+    seconds = [_seconds(each, observed, options) for each in regressions]
+    announce_wait(sum(seconds), "--model loglinear, fewer strata")
+    with open_workers(options.scheduler) as workers, progress("Fitting") as advance:
         found, *compared = (estimate(each, observed, options, workers, advance) for each in regressions)
         if not observed.is_grouped:
-            found = with_simpler_models(found, workers) if first.is_auto else found
-            is_quick = len(observed.lists) * _seconds(first, observed, options) < _QUICK_DIAGNOSTICS
+            found = with_simpler_models(found, workers) if found.regression.is_auto else found
+            is_quick = len(observed.lists) * seconds[0] < _QUICK_DIAGNOSTICS
             wanted = is_quick if options.diagnostics is None else options.diagnostics
             found = without_each_list(found, workers) if wanted and len(observed.lists) > 2 else found
-    return Averages([found, *compared], choice, notes)
+    return [found, *compared]
 
 
 def _seconds(regression: Regression, observed: Observed, options: Options) -> float:

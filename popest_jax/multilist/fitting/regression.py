@@ -10,17 +10,19 @@ from jaxtyping import Bool, Float, Int
 
 from popest_jax.inference.workers import Workers
 from popest_jax.multilist.data.overlaps import Observed
-from popest_jax.multilist.data.patterns import Patterns, lattice, members
+from popest_jax.multilist.data.patterns import REST, Patterns, lattice, members
 from popest_jax.multilist.data.profiles import Profiles
 from popest_jax.multilist.fitting.plan import steps_in_time
 from popest_jax.multilist.models import priors
 from popest_jax.multilist.models.specification import Specification
 from popest_jax.multilist.models.terms import Term
 from popest_jax.multilist.solvers.chain import ChainKernel
-from popest_jax.multilist.solvers.conditional import INTERPOLATION_POINTS, Conditional, Job, Mode, climb_batch
+from popest_jax.multilist.solvers.conditional import Conditional, Mode, climb_batch
+from popest_jax.multilist.solvers.independent import IndependentKernel
+from popest_jax.multilist.solvers.people import INTERPOLATION_POINTS, Job
 from popest_jax.multilist.solvers.plain import PlainKernel
 from popest_jax.multilist.solvers.poisson import NO_SET, Columns
-from popest_jax.multilist.solvers.problem import Extent, build_kernel, rough_fit, solver_of
+from popest_jax.multilist.solvers.problem import Extent, Kernel, build_kernel, rough_fit, solver_of
 from popest_jax.runtime import batch_size, padded_size, platform
 
 Coefficients = Float[np.ndarray, " coefficient"]
@@ -28,6 +30,8 @@ Coefficients = Float[np.ndarray, " coefficient"]
 # Without priors, this scale only keeps a term that nobody has from running to minus infinity.
 _FLAT = 1e4
 _ALWAYS_WHOLE = 7
+# Up to so many profiles in a stratum are each evaluated, and a covariate may then act on each list apart.
+_MOST_PROFILES = 64
 _MOST_DEPARTURES = 60
 
 
@@ -166,78 +170,71 @@ def _layout(people: Profiles, patterns: Patterns) -> Layout:
     return Layout(place, record, design, profile, cell)
 
 
+def _kernel(
+    model: Specification, observed: Observed, terms: list[Term], is_interpolated: bool
+) -> tuple[Kernel | IndependentKernel, Int[np.ndarray, " cell"], Patterns]:
+    """The kernel, the cells of it that are used, and their patterns. Many lists use only what they need."""
+    n_lists, solver, held = len(model.lists), solver_of(model), observed.profiles.patterns
+    is_large = n_lists > _ALWAYS_WHOLE and solver is not PlainKernel
+    has_structure = model.absorbing or model.ordered or model.windows or model.exposure != "fixed"
+    if is_large and len(terms) == 1 + n_lists and not has_structure:
+        kernel = IndependentKernel(np.ones(1 << n_lists, bool), model.in_time)
+    else:
+        grid = lattice(n_lists, held) if is_large and solver is ChainKernel else None
+        steps = steps_in_time(observed.whole, n_lists) if is_large or is_interpolated else 1
+        kernel = build_kernel(model, Extent(grid, steps, has_hessian=is_interpolated), terms)
+        if not is_large or solver is ChainKernel:
+            return kernel, np.arange(len(kernel.patterns)), kernel.patterns
+    cells = np.union1d(0, held)
+    padding = 0, padded_size(len(cells) + 1) - len(cells)
+    return kernel, np.pad(cells, padding), np.pad(cells, padding, constant_values=REST)
+
+
+def _numbers(kernel: Kernel | IndependentKernel, width: int) -> float:
+    """About how many numbers a kernel works through at one point, with `width` parameters."""
+    cells = np.size(kernel.possible)
+    if isinstance(kernel, PlainKernel):
+        return width * cells ** (3 if kernel.model.in_time else 1)
+    return (
+        28 * width * cells
+        if isinstance(kernel, ChainKernel)
+        else 12 * cells * (not isinstance(kernel, IndependentKernel))
+    )
+
+
 def build_regression(model: Specification, observed: Observed, is_auto: bool) -> Regression:
     """`is_auto` adds heterogeneity and the shrunk terms to those that the model names."""
-    people, n_lists, solver = observed.profiles, len(model.lists), solver_of(model)
+    people, n_lists = observed.profiles, len(model.lists)
     shrunk, own = _terms(model, is_auto), [prior.name for prior in model.equations.parameters]
     terms = [Term(())] * (1 + len(own)) + [Term((name,)) for name in model.lists] + list(shrunk)
     sets = np.array([model.bits(term.lists) for term in terms], np.int32)
     targets = np.array([model.bits(term.lists[term.directed :]) for term in terms], np.int32)
     sets[1 : 1 + len(own)] = NO_SET
-
-    n_profiles, is_large = (
-        np.bincount(people.stratum).max(),
-        n_lists > _ALWAYS_WHOLE and solver is not PlainKernel,
-    )
-    is_interpolated = bool(n_profiles > (64 if n_lists <= 5 else INTERPOLATION_POINTS))
-    grid = lattice(n_lists, people.patterns) if is_large and solver is ChainKernel else None
-    steps = steps_in_time(observed.whole, n_lists) if is_large or is_interpolated else 1
-    kernel = build_kernel(model, Extent(grid, steps, has_hessian=is_interpolated), terms)
-    cells = np.arange(len(kernel.patterns))
-    if is_large and solver is not ChainKernel:
-        cells = np.union1d(0, people.patterns)
-        cells = np.pad(cells, (0, padded_size(len(cells)) - len(cells)))
-    patterns = np.where((cells == 0) & (np.arange(len(cells)) > 0), -1, kernel.patterns[cells])
+    most_profiles = _MOST_PROFILES if n_lists <= 5 else INTERPOLATION_POINTS
+    is_interpolated = bool(np.bincount(people.stratum).max() > most_profiles)
+    kernel, cells, patterns = _kernel(model, observed, terms, is_interpolated)
+    layout, is_whole = _layout(people, patterns), bool((patterns != REST).all())
 
     columns = people.basis.labels[1:] if people.basis else []
     departs = is_auto and not is_interpolated and n_lists * len(columns) <= _MOST_DEPARTURES
     departures = [f"{name}:{column}" for column in columns for name in model.lists if departs]
-    roles = (
-        dict.fromkeys(own, "own"),
-        dict.fromkeys(model.lists, "list"),
-        {str(term): role for term, role in shrunk.items()},
-    )
-    roles += (
-        {"heterogeneity": "heterogeneity"},
-        dict.fromkeys(columns, "covariate"),
-        dict.fromkeys(departures, "departure"),
-    )
+    names = (*own, *model.lists, *map(str, shrunk), "heterogeneity", *columns, *departures)
+    roles = ["own"] * len(own) + ["list"] * n_lists + [*shrunk.values(), "heterogeneity"]
+    roles += ["covariate"] * len(columns) + ["departure"] * len(departures)
 
-    layout = _layout(people, patterns)
-    points = (INTERPOLATION_POINTS if is_interpolated else layout.design.shape[1]) * (
-        5 if model.in_time and is_auto else 1
+    points = INTERPOLATION_POINTS if is_interpolated else layout.design.shape[1]
+    numbers = (
+        points
+        * (5 if model.in_time and is_auto else 1)
+        * (_numbers(kernel, len(terms)) + len(names) ** 2 * len(cells) / 20)
     )
-    per_cell = (
-        len(terms) * (28 if solver is ChainKernel else len(cells) ** (2 * model.in_time))
-        if model.in_time or solver is PlainKernel
-        else 30
-    )
-    is_whole = not kernel.is_sparse and len(cells) == len(kernel.patterns) and not (patterns < 0).any()
-    numbers = points * len(kernel.patterns) * per_cell * (1 if is_whole and not is_interpolated else 2.5)
-    numbers += (
-        layout.cell.shape[1] * len(terms) * (40 if is_interpolated else 1)
-        + len(terms) ** 2 * len(cells) * points / 20
-    )
-    lists = len(own), len(own) + n_lists
-    conditional = Conditional(
-        kernel,
-        Columns(sets, targets),
-        cells,
-        lists,
-        model.in_time,
-        is_auto,
-        is_interpolated,
-        is_whole,
-        numbers > 3e6,
-    )
+    numbers *= 1 if is_whole and not is_interpolated else 2.5
+    numbers += layout.cell.shape[1] * (300 * (1 + len(columns)) if is_interpolated else len(names))
+    in_turn = numbers > 3e7 or (platform() == "cpu" and (model.in_time or not is_whole))
+    lists = 1 + len(own), 1 + len(own) + n_lists
+    traits = model.in_time, is_auto, is_interpolated, is_whole, in_turn
+    solver = Conditional(kernel, Columns(sets, targets), cells, lists, *traits)
+    possible = np.asarray(kernel.possible)[cells] & (patterns > 0)
     return Regression(
-        model,
-        is_auto,
-        conditional,
-        tuple(name for part in roles for name in part),
-        np.array([role for part in roles for role in part.values()]),
-        patterns,
-        np.asarray(kernel.possible)[cells] & (patterns > 0),
-        layout,
-        1e-4 + 3e-9 * numbers,
+        model, is_auto, solver, names, np.array(roles), patterns, possible, layout, 1e-4 + 3e-9 * numbers
     )

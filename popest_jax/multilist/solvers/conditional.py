@@ -17,11 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from popest_jax.inference.directions import DAMPED_NEWTON, FISHER_SCORING, Matrix, Vector
+from popest_jax.inference.directions import DAMPED_NEWTON, FISHER_SCORING, Vector
 from popest_jax.inference.maximize import Evaluation, Settings
 from popest_jax.multilist.models import priors
 from popest_jax.multilist.models.heterogeneity import frailty
 from popest_jax.multilist.solvers.batch import compiled
+from popest_jax.multilist.solvers.independent import IndependentKernel
+from popest_jax.multilist.solvers.people import CHEBYSHEV, ByPoint, Job, direct, gram, interpolated, range_of
 from popest_jax.multilist.solvers.poisson import Columns
 from popest_jax.multilist.solvers.problem import Kernel
 from popest_jax.multilist.solvers.queue import maximize_many
@@ -29,34 +31,7 @@ from popest_jax.multilist.solvers.queue import maximize_many
 Output = TypeVar("Output")
 Points = Float[Array, "point node parameter"]
 
-# Covariates move all lists by one shift, in which everything is smooth. So with many profiles the kernel is
-# evaluated at these Chebyshev points of the shifts' range, and interpolated.
-INTERPOLATION_POINTS = 12
-_CHEBYSHEV = np.polynomial.chebyshev.chebpts1(INTERPOLATION_POINTS)
-_TO_SERIES = np.linalg.inv(np.polynomial.chebyshev.chebvander(_CHEBYSHEV, INTERPOLATION_POINTS - 1))
 _ABSENT = -40.0
-
-
-class Job(NamedTuple):
-    """One table under one normal prior. Each record counts the people of one profile in one cell.
-
-    Attributes:
-        doubt: the variance of a count that was filled in, being suppressed or of unknown profile.
-        varies: 0 to hold everyone alike, and otherwise 1.
-        shrinks: the weight of the prior against extrapolation.
-    """
-
-    start: Float[np.ndarray, "*job coefficient"]
-    design: Float[np.ndarray, "*job profile column"]
-    profile: Int[np.ndarray, "*job record"]
-    cell: Int[np.ndarray, "*job record"]
-    counts: Float[np.ndarray, "*job record"]
-    doubt: Float[np.ndarray, "*job record"]
-    absent: Bool[np.ndarray, "*job list"]
-    mean: Float[np.ndarray, "*job coefficient"]
-    precision: Float[np.ndarray, "*job coefficient coefficient"]
-    varies: Float[np.ndarray, "*job"]
-    shrinks: Float[np.ndarray, "*job"]
 
 
 class Mode(NamedTuple):
@@ -86,12 +61,13 @@ class Conditional(eqx.Module):
 
     Attributes:
         cells: the kernel's cells that are used, the unseen first.
+        lists: where the lists' effects start and end among the kernel's parameters.
         in_time: whether the lists' effects are log rates. Their coefficients are logits all the same.
         is_whole: whether `cells` are all that there are.
-        in_turn: evaluate the kernel at one point after another, to save memory.
+        in_turn: evaluate the kernel at one point after another, which saves memory and, on a CPU, time.
     """
 
-    kernel: Kernel
+    kernel: Kernel | IndependentKernel
     columns: Columns
     cells: Int[ArrayLike, " cell"]
     lists: tuple[int, int] = eqx.field(static=True)
@@ -106,36 +82,31 @@ class Conditional(eqx.Module):
         """The expected information needs every cell of every profile."""
         return self.is_interpolated or not self.is_whole
 
-    def points(
-        self, coefficients: Vector, job: Job
-    ) -> tuple[Points, ArrayLike, Float[Array, "profile point"]]:
-        """The kernel's parameters at each point and node, the nodes' log weights, and each profile's mix."""
-        size, (first, last), width = np.size(self.columns.sets) - 1, self.lists, job.design.shape[1]
-        params, dependence = jnp.append(0.0, coefficients[:size]), coefficients[size]
-        effects, departures = jnp.split(coefficients[size + 1 :], [width])
-        shifts, mix = (job.design @ effects)[:, None], jnp.eye(len(job.design) * (not self.is_interpolated))
+    def _split(self, coefficients: Vector, job: Job) -> list[Vector]:
+        """The kernel's own, heterogeneity, the covariates' effects, and the lists' departures from those."""
+        size = np.size(self.columns.sets) - 1
+        return jnp.split(coefficients, [size, size + 1, size + 1 + job.design.shape[1]])
+
+    def _points(self, coefficients: Vector, job: Job) -> tuple[Points, Float[np.ndarray, " node"]]:
+        """The kernel's parameters at each point and each node of the frailty, and the nodes' log weights."""
+        params, (dependence,), effects, departures = self._split(coefficients, job)
+        shifts = (job.design @ effects)[:, None]
         if self.is_interpolated:
-            middle, reach = (shifts.max() + shifts.min()) / 2, (shifts.max() - shifts.min()) / 2 + 0.25
-            mix = _chebyshev((shifts[:, 0] - middle) / reach) @ _TO_SERIES
-            shifts = (middle + reach * _CHEBYSHEV)[:, None]
+            middle, reach = range_of(shifts)
+            shifts = (middle + reach * CHEBYSHEV)[:, None]
         elif departures.size:
-            shifts += job.design @ departures.reshape(width, -1)
+            shifts += job.design @ departures.reshape(len(effects), -1)
         log_factors, log_weights = jnp.zeros(1), np.zeros(1)
         if self.in_time and self.is_heterogeneous:
             log_factors, log_weights, dependence = frailty(dependence)
-        is_pair = (jax.lax.population_count(jnp.asarray(self.columns.sets)) == 2) & (
-            self.columns.sets == self.columns.targets
-        )
-        params += is_pair * dependence * job.varies
-        lists = params[1 + first : 1 + last]
+        sets, targets = self.columns
+        is_pair = (jax.lax.population_count(jnp.asarray(sets)) == 2) & (sets == targets)
+        params = jnp.append(0.0, params) + is_pair * dependence * job.varies
+        before, lists, after = jnp.split(params, self.lists)
         lists = jnp.where(job.absent, _ABSENT, jnp.log(jax.nn.softplus(lists)) if self.in_time else lists)
         lists += shifts[:, None] + job.varies * log_factors[:, None]
-        params = jnp.broadcast_to(params, (*lists.shape[:2], size + 1))
-        return (
-            jnp.concatenate([params[..., : 1 + first], lists, params[..., 1 + last :]], -1),
-            log_weights,
-            mix,
-        )
+        before, after = (jnp.broadcast_to(part, (*lists.shape[:2], len(part))) for part in (before, after))
+        return jnp.concatenate([before, lists, after], axis=-1), log_weights
 
     def _at_each(self, function: Callable[..., Output], *arguments: Array) -> Output:
         flat = [part.reshape(-1, *part.shape[2:]) for part in arguments]
@@ -147,69 +118,58 @@ class Conditional(eqx.Module):
     def evaluate(self, coefficients: Vector, job: Job) -> Evaluation:
         """The log posterior, with its gradient and information."""
         kernel, columns, cells = self.kernel, self.columns, self.cells
-        points, _, mix = self.points(coefficients, job)
+        points, log_weights = self._points(coefficients, job)
         log_shares, jacobians = self._at_each(lambda params: kernel.shares(params, columns, cells), points)
-        people = jnp.zeros(len(job.design)).at[job.profile].add(job.counts)
+
+        def given_seen(coefficients: Vector, log_shares: Array) -> ByPoint:
+            """The log shares of those seen. In the first cell, that is the log odds of being unseen."""
+            log_shares += jnp.einsum("pnck,pnk->pnc", jacobians, self._points(coefficients, job)[0] - points)
+            mixed = jax.nn.logsumexp(log_shares + log_weights[:, None], axis=1)
+            return mixed - jnp.log(-jnp.expm1(jnp.minimum(mixed[:, :1], -1e-12)))
+
+        jacobian, shares = jax.jacfwd(lambda at: (given_seen(at, log_shares),) * 2, has_aux=True)(
+            coefficients
+        )
+        if self.is_interpolated:
+            size = np.size(columns.sets)
+            people = interpolated(
+                shares, jacobian, coefficients, slice(size, size + job.design.shape[1]), job
+            )
+        else:
+            people = direct(shares, jacobian, job)
         is_seen = jnp.asarray(kernel.possible)[cells] & (np.arange(np.size(cells)) > 0)
-
-        def given_seen(coefficients: Vector, log_shares: Array) -> tuple[Array, Array, Array]:
-            """Log shares of those seen: by point and cell, by record, and of all the unseen."""
-            moved, log_weights, mix = self.points(coefficients, job)
-            log_shares += jnp.einsum("pnck,pnk->pnc", jacobians, moved - points)
-            mixed = jax.nn.logsumexp(log_shares + jnp.asarray(log_weights)[:, None], axis=1)
-            mixed -= jnp.log(-jnp.expm1(jnp.minimum(mixed[:, :1], -1e-12)))
-            if self.is_interpolated:
-                by_record, log_odds = jnp.sum(mix[job.profile] * mixed.T[job.cell], axis=1), mix @ mixed[:, 0]
-            else:
-                by_record, log_odds = mixed[job.profile, job.cell], mixed[:, 0]
-            weights = people + 1e-9 * (np.arange(len(people)) == 0)
-            return mixed, by_record, jax.nn.logsumexp(log_odds + jnp.log(weights / weights.sum()))
-
-        (by_cell, scores, gradient), (mixed, by_record, log_odds) = jax.jacfwd(
-            lambda at: (given_seen(at, log_shares),) * 2, has_aux=True
-        )(coefficients)
-        expected = jnp.where(is_seen, jnp.exp(mixed), 0.0) * (people @ mix)[:, None]
+        expected = jnp.where(is_seen, jnp.exp(shares), 0.0) * people.counts.sum(axis=1, keepdims=True)
         if self.uses_hessian:
 
             def log_likelihood(coefficients: Vector, log_shares: Array) -> Array:
-                return jnp.dot(job.counts, given_seen(coefficients, log_shares)[1])
+                return jnp.vdot(people.counts, given_seen(coefficients, log_shares))
 
             weights = jax.grad(log_likelihood, 1)(coefficients, log_shares)
             own = self._at_each(
                 lambda params, on: kernel.curvature(params, columns, cells, on), points, weights
             )
-            maps = jax.jacfwd(lambda at: self.points(at, job)[0])(coefficients)
-            information = -jax.hessian(log_likelihood)(coefficients, log_shares) - jnp.einsum(
-                "pnka,pnkb->ab", maps, own @ maps
-            )
+            maps = jax.jacfwd(lambda at: self._points(at, job)[0])(coefficients)
+            hessian = jax.hessian(log_likelihood)(coefficients, log_shares) + people.hessian
+            information = -hessian - jnp.einsum("pnka,pnkb->ab", maps, own @ maps)
         else:
-            information = _gram(by_cell.reshape(expected.size, -1), expected.ravel())
+            information = gram(jacobian.reshape(expected.size, -1), expected.ravel())
 
-        excess, slope = jax.value_and_grad(priors.extrapolation_excess)(log_odds)
-        away, restraint = coefficients - job.mean, job.shrinks * slope**2
+        excess, slope = jax.value_and_grad(priors.extrapolation_excess)(people.log_odds)
+        away, restraint, gradient = coefficients - job.mean, job.shrinks * slope**2, people.log_odds_gradient
         details = (
-            information - _gram(scores, job.doubt),
+            information - people.lost,
             restraint,
-            log_odds,
+            people.log_odds,
             gradient,
-            mix @ mixed[:, 0],
-            by_record,
-            expected.sum(axis=0),
+            people.by_profile,
+            people.by_record,
         )
         return Evaluation(
-            job.counts @ by_record - (away @ job.precision @ away + job.shrinks * excess**2) / 2,
-            job.counts @ scores - job.precision @ away - job.shrinks * excess * slope * gradient,
+            job.counts @ people.by_record - (away @ job.precision @ away + job.shrinks * excess**2) / 2,
+            people.gradient - job.precision @ away - job.shrinks * excess * slope * gradient,
             information + job.precision + restraint * jnp.outer(gradient, gradient),
-            details,
+            (*details, expected.sum(axis=0)),
         )
-
-
-def _gram(rows: Float[Array, "row coefficient"], weights: ArrayLike) -> Matrix:
-    return (rows.T * weights) @ rows
-
-
-def _chebyshev(x: Float[Array, " profile"]) -> Float[Array, "profile point"]:
-    return jnp.cos(jnp.arccos(x)[:, None] * np.arange(INTERPOLATION_POINTS))
 
 
 def climb(model: Conditional, jobs: Job, count: ArrayLike, lanes: int) -> tuple[Array, ...]:
