@@ -248,3 +248,10 @@ def test_the_solvers_for_many_lists_match_the_whole_table(float64, monkeypatch):
         np.testing.assert_allclose([short.value, *short.gradient], [whole.value, *whole.gradient], atol=1e-6)
         if model == "loglinear":  # Its Hessian does not depend on the counts.
             np.testing.assert_allclose(short.information, whole.information, atol=1e-6)
+
+
+def test_billions_of_people_give_the_same_share_unseen_as_thousands(three):
+    few, many = (
+        multilist.fit(three.assign(count=times * three["count"])).estimates["N"] for times in (1000, 10**8)
+    )
+    assert (many.estimate, many.upper) == pytest.approx((1e5 * few.estimate, 1e5 * few.upper), rel=0.02)

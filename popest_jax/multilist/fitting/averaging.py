@@ -23,6 +23,9 @@ PerRecord = Float[np.ndarray, "stratum record"]
 
 # A list that would be expected to hold this many in a stratum, and holds nobody, does not cover it.
 _SURELY_SOME = 5.0
+# Under the default's priors, the data of a larger stratum weigh as this many people. Its sampling error is
+# nothing beside the rest, and the ridge along which the priors decide would be too narrow to follow.
+_MOST_WEIGHT = 1e7
 
 
 class Filled(NamedTuple):
@@ -124,6 +127,11 @@ def _within_range(means: np.ndarray, low: np.ndarray, span: np.ndarray) -> tuple
     return low + excess, np.sum(chances * (above - excess) ** 2, axis=0)
 
 
+def weight_per_person(regression: Regression, filled: Filled) -> Float[np.ndarray, "stratum 1"]:
+    seen = filled.counts.sum(axis=1, keepdims=True)
+    return _MOST_WEIGHT / np.maximum(seen * regression.is_auto, _MOST_WEIGHT)
+
+
 def jobs_for(
     regression: Regression,
     filled: Filled,
@@ -135,14 +143,15 @@ def jobs_for(
 ) -> Job:
     """Every stratum under every prior, the priors varying fastest."""
     layout, count = regression.layout, len(absent) * len(precisions)
+    weight = weight_per_person(regression, filled)
     each = partial(np.repeat, repeats=len(precisions), axis=0)
     return Job(
         np.broadcast_to(starts, (len(absent), *means.shape)).reshape(count, -1),
         each(layout.design),
         each(layout.profile),
         each(layout.cell),
-        each(filled.counts),
-        each(filled.doubt),
+        each(filled.counts * weight),
+        each(filled.doubt * weight),
         each(absent),
         np.tile(means, (len(absent), 1)),
         np.tile(precisions, (len(absent), 1, 1)),
@@ -183,7 +192,7 @@ def fit_apart(
     curvature = information + restraints(modes) + precisions
     covariances = np.linalg.inv(curvature)
     evidence = modes.value - np.linalg.slogdet(curvature)[1] / 2 + log_weights
-    weights = softmax(np.where(modes.converged, evidence, -1e300), axis=1)
+    weights = softmax(np.nan_to_num(evidence, nan=-1e300), axis=1)
     direction = np.einsum("smab,smb->sma", covariances, modes.gradient)
     own = np.einsum("sma,smab,smb->sm", direction, information, direction)
     model = np.sqrt(np.maximum(np.sum(direction * modes.gradient, axis=-1) - own, 0))[..., None]

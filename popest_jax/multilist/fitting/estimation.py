@@ -12,7 +12,15 @@ from popest_jax.errors import ConvergenceError, EstimationError, PopestError
 from popest_jax.inference.quantiles import central_limits
 from popest_jax.inference.workers import Workers
 from popest_jax.multilist.data.overlaps import Observed
-from popest_jax.multilist.fitting.averaging import Averaged, Filled, absent_lists, fill, fit_apart, jobs_for
+from popest_jax.multilist.fitting.averaging import (
+    Averaged,
+    Filled,
+    absent_lists,
+    fill,
+    fit_apart,
+    jobs_for,
+    weight_per_person,
+)
 from popest_jax.multilist.fitting.pooling import fit_pooled
 from popest_jax.multilist.fitting.regression import Regression
 from popest_jax.multilist.models import priors
@@ -28,6 +36,7 @@ SOURCES = ("sampling", "model", "allowance")
 _MOST_ROUNDS = 300
 # In the log of any stratum's N, from one round to the next.
 _SETTLED = 2e-4
+_NEGLIGIBLE = 1e-3
 _STRATA_AT_ONCE = 100
 # Past this standard error of the log of the unseen, the likelihood is flat.
 _LARGEST_ERROR = 10.0
@@ -65,7 +74,7 @@ class Estimation:
 
     @functools.cached_property
     def expected(self) -> Float[np.ndarray, "stratum cell"]:
-        return self.fit.mean(self.fit.modes.expected)
+        return self.fit.mean(self.fit.modes.expected) / weight_per_person(self.regression, self.filled)
 
     @functools.cached_property
     def counting_variance(self) -> Float[np.ndarray, " stratum"]:
@@ -152,7 +161,7 @@ class Estimation:
                 "There is no finite, unique estimate of N under this model: the overlaps that would fix it "
                 "are empty, or are used up by other parameters. Use a simpler model, or --select auto."
             )
-        if not (fit.modes.converged[stratum].any() and self.settled):
+        if np.sum(fit.weights[stratum] * ~fit.modes.converged[stratum]) > _NEGLIGIBLE or not self.settled:
             return ConvergenceError("The fit did not converge. Use fewer covariates or strata.")
         return None
 

@@ -26,7 +26,7 @@ def size_of(found: Estimation, strata: Strata, limits: np.ndarray | None = None)
     error = found.standard_error(strata[0]) if len(strata) == 1 and not found.regression.is_auto else None
     return Estimate(
         point,
-        float(min(np.ceil(lower - 0.5), np.floor(point + 1e-6))),
+        float(min(np.ceil(lower - 0.5), np.floor(point + 1e-6))) + 0.0,
         float(np.ceil(max(upper, point))),
         error,
     )
@@ -159,7 +159,7 @@ def fit_measures(found: Estimation, stratum: int) -> dict[str, Any]:
         and not found.options.pool
     ):
         test["degrees_of_freedom"] = max(len(own["patterns"]) - n_parameters, 0)
-        if found.options.diagnostics is not False and len(own["patterns"]) > 3:
+        if found.options.diagnostics is not False and test["degrees_of_freedom"]:
             drawn = np.random.default_rng(found.options.seed).multinomial(
                 round(seen), own["expected"] / own["expected"].sum(), _SIMULATIONS
             )

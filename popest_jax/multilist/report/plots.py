@@ -25,13 +25,15 @@ _SIZE_LABEL = "Population size N"
 
 def _whole_numbers(ax: "Axes", axis: str, values: Values) -> None:
     """Sizes with separators, and on a log scale when they span too much for a linear one."""
-    from matplotlib.ticker import LogLocator, NullFormatter
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
     values = values[np.isfinite(values)]
     if values.max() > 12 * values.min():
         ax.set(**{f"{axis}scale": "log"})
         steps = (1, 2, 5) if values.max() < 300 * values.min() else (1,)
         getattr(ax, f"{axis}axis").set(major_locator=LogLocator(subs=steps), minor_formatter=NullFormatter())
+    else:
+        getattr(ax, f"{axis}axis").set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     getattr(ax, f"{axis}axis").set_major_formatter("{x:,.10g}")
 
 

@@ -14,7 +14,7 @@ from popest_jax.multilist.data.overlaps import Observed, Overlaps
 from popest_jax.multilist.data.profiles import UNKNOWN_WORDS
 from popest_jax.multilist.options import Options
 from popest_jax.multilist.report import plots, tables
-from popest_jax.multilist.report.notes import NOBODY_UNSEEN
+from popest_jax.multilist.report.notes import INDEPENDENT_STRATA, NOBODY_UNSEEN
 from popest_jax.multilist.report.wording import FAMILY, SHOWN, headline, is_far
 from popest_jax.results import Estimate, Result, grouped
 
@@ -152,6 +152,7 @@ def strata_result(
             fields["log_likelihood"] = sum(fit.log_likelihood or 0.0 for fit in fits.values())
             fields["n_parameters"] = sum(fit.n_parameters or 0 for fit in fits.values())
     else:
+        notes = [note for note in notes if note != INDEPENDENT_STRATA]
         notes.insert(0, f"There is no total, as some groups have no estimate. {_POOL} {_REMEDY}")
         groups = {name: _with_remedies(group) for name, group in groups.items()}
     drawn = {"groups": partial(plots.strata, table=found["strata"])}

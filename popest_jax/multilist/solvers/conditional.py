@@ -175,7 +175,7 @@ class Conditional(eqx.Module):
 def climb(model: Conditional, jobs: Job, count: ArrayLike, lanes: int) -> tuple[Array, ...]:
     """The parts of the `Mode` of the first `count` jobs, `lanes` at a time under `vmap`, in one program."""
     direction = DAMPED_NEWTON if model.uses_hessian else FISHER_SCORING
-    settings = Settings(direction, tolerance=1e-7, max_step=2.0)
+    settings = Settings(direction, tolerance=1e-7, max_evaluations=1000, max_step=2.0)
     ends = maximize_many(
         partial(Conditional.evaluate, model), lambda _: settings, jnp.asarray(jobs.start), jobs, count, lanes
     )
