@@ -167,6 +167,13 @@ def test_select_none_only_shows_the_tests(failing):
     ]
 
 
+def test_no_abundance_where_a_level_has_no_detection(failing):
+    late = failing["ch"].eq("00000001").map({True: "new site", False: "old site"})
+    spec = {"model": "cjs", "count": "n", "formulas": {"detection": "~ site"}}
+    table = register.fit(failing.assign(site=late), spec, interval="wald", select="none").tables["abundance"]
+    assert list(table["abundance"].isna()) == [False] * 6 + [True]
+
+
 def test_small_catches_are_withheld(failing):
     result = register.fit(failing, {"model": "cjs", "count": "n"}, interval="wald", min_cell=350)
     caught, again = result.tables["abundance"], result.tables["goodness_of_fit"]["observed"]

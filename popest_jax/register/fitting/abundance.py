@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy import special
 
 from popest_jax.formulas.design import Scored
@@ -32,31 +32,43 @@ class Captures(NamedTuple):
     count: Float[np.ndarray, " capture"]
     design: Float[np.ndarray, "capture column"]
     logit: Float[np.ndarray, " capture"]
+    is_modelled: Bool[np.ndarray, " capture"]
 
 
 def _captures(animals: Histories, fitted: FittedModel, name: str, steps: Steps, rows: np.ndarray) -> Captures:
-    """These steps, with the covariates that a regression reads on their own occasion."""
+    """These steps, with the covariates that a regression reads on their occasion or just after it."""
     structure, person, time = fitted.structure, steps.person[rows], steps.time[rows]
     state, logit = animals.seen[person, time].astype(int), np.full(len(time), np.nan)
     for place, mark in enumerate(animals.marks):
         if f"{name}/{mark}" in steps.seen:
             logit = np.where(state == place, steps.seen[f"{name}/{mark}"][rows], logit)
-    regression = structure.regressions.get(name)
-    formula = structure.statement.formulas(structure.spec).get(name)
-    factors = (
-        [one for one in formula.factors if not is_by_state(regression, one)] if regression and formula else []
+    if name not in structure.bases:
+        return Captures(
+            time, state, animals.counts[person], np.zeros((len(time), 0)), logit, ~np.isnan(logit)
+        )
+    regression, basis = structure.regressions[name], structure.bases[name]
+    formula, is_move = structure.statement.formulas(structure.spec)[name], regression.of == "transition"
+    profiles = steps.profiles(
+        [one for one in formula.factors if not is_by_state(regression, one)], year_before=is_move
     )
-    profiles = steps.profiles(factors)
-    group, first = distinct(len(time), time, state, profiles.of_step[rows], pd.factorize(logit)[0] + 1)
-    design = np.zeros((len(first), 0))
-    if regression and formula:
-        values = {label: one[profiles.of_step[rows][first]] for label, one in profiles.values.items()}
-        scored = in_each_state(regression, formula, Scored(values, np.isnan(logit[first]).astype(float)))
-        design = structure.bases[name].matrix(scored).reshape(len(first), len(animals.marks), -1)
-        design = design[np.arange(len(first)), state[first]]
-    return Captures(
-        time[first], state[first], np.bincount(group, animals.counts[person]), design, logit[first]
+    profile = profiles.of_step[rows + is_move]
+    group, first = distinct(len(time), time, state, profile, pd.factorize(logit)[0] + 1)
+    values, is_free = (
+        {label: one[profile[first]] for label, one in profiles.values.items()},
+        np.isnan(logit[first]),
     )
+    # A newly marked animal can have a level, or lack a number, that no recapture had.
+    has_value = np.ones(len(first), bool)
+    for label, one in values.items():
+        has_value &= (
+            pd.Index(one).isin(basis.levels[label]) if label in basis.levels else np.isfinite(np.asarray(one))
+        )
+    scored = in_each_state(regression, formula, Scored(values, (is_free & has_value).astype(float)))
+    design = basis.matrix(scored).reshape(len(first), len(animals.marks), -1)[
+        np.arange(len(first)), state[first]
+    ]
+    count = np.bincount(group, animals.counts[person])
+    return Captures(time[first], state[first], count, design, logit[first], has_value | ~is_free)
 
 
 def _logits(fitted: FittedModel, name: str, captures: Captures) -> Iterator[tuple[slice, np.ndarray]]:
@@ -114,9 +126,9 @@ def abundance(
         spread = np.sqrt(dispersion * variance[-len(drawn) :])
         values = caught + missed[0] + drawn + np.concatenate([noise, -noise]) * spread
         limits = np.maximum(central_limits(values.reshape(-1, len(cells)), level), caught)
-    figures = np.where(
-        (np.abs(along_flat) > 2e-3 * caught).any(axis=0), np.nan, [caught + missed[0], *limits]
-    )
+    is_open = (np.abs(along_flat) > 2e-3 * caught).any(axis=0)
+    is_open[cell[:, ~captures.is_modelled]] = True
+    figures = np.where(is_open, np.nan, [caught + missed[0], *limits])
     table = {
         "time": cells[:, 0] + 1,
         "state": np.array([*animals.marks, "(all)"])[cells[:, 1]],

@@ -1,6 +1,6 @@
 """What a result for capture histories says and shows, given its tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +36,7 @@ def as_result(structure: Structure, tables: dict[str, pd.DataFrame], **fields: A
     sentences = [
         _choice(tables),
         _fitted(structure, tables["probabilities"], level),
-        _failures(tables, level),
+        _failures(tables, details.get("failures", ()), level),
     ]
     if (c_hat := details.get("c_hat", 1)) > 1.005:
         sentences.append(f"Intervals are widened for a c-hat of {c_hat:.2f}.")
@@ -98,7 +98,7 @@ def _fitted(structure: Structure, table: pd.DataFrame, level: float) -> str:
     return f"{opening}, {listed}." if parts else "The coefficients are below."
 
 
-def _failures(tables: Tables, level: float) -> str:
+def _failures(tables: Tables, failures: Sequence[str], level: float) -> str:
     if "corrections" not in tables:
         return ""
     asked, *corrected = tables["corrections"].to_dict("records")
@@ -111,7 +111,7 @@ def _failures(tables: Tables, level: float) -> str:
     text = f"But the tests of fit show {shown}, which this model does not allow for."
     for row in corrected:
         if pd.notna(row["survival"]):
-            whose = "the mean survival of residents" if "transience" in asked["lacks"] else "mean survival"
+            whose = "the mean survival of residents" if "transience" in failures else "mean survival"
             here = "" if pd.isna(asked["survival"]) else f", against {format_number(asked['survival'])} here"
             text += f" In a model that does, {whose} is {describe(estimate_in(row, SURVIVAL), level)}{here}."
     return text
