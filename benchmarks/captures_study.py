@@ -21,16 +21,16 @@ class Scenario(NamedTuple):
 
     detection: float = 0.45
     aware: float = 0.45
-    transients: float = 0.0
+    transients: int = 0
     party: int = 1
 
 
 SCENARIOS = {
     "sound": Scenario(),
-    "transients": Scenario(transients=0.35),
+    "transients": Scenario(transients=65),
     "trap-happy": Scenario(0.3, 0.7),
     "trap-shy": Scenario(0.6, 0.3),
-    "both": Scenario(0.3, 0.7, 0.35),
+    "both": Scenario(0.3, 0.7, 65),
     "pairs": Scenario(party=2),
 }
 
@@ -41,8 +41,7 @@ def simulate(scenario: Scenario, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
     arrivals = np.array([size, *[round(size * (1 - SURVIVAL))] * (OCCASIONS - 1)])
     entry = np.repeat(np.arange(OCCASIONS), arrivals)
     is_transient = np.zeros(len(entry), bool)
-    # Transients pass through on one occasion, in numbers that make them that share of the newly marked.
-    passing = round(2 * arrivals[1] * scenario.transients / (1 - scenario.transients))
+    passing = scenario.transients  # So many are present on each occasion, and on that one only.
     entry = np.append(entry, np.repeat(np.arange(OCCASIONS), passing))
     is_transient = np.append(is_transient, np.ones(passing * OCCASIONS, bool))
     alive, caught, present = np.zeros(len(entry), bool), np.zeros((OCCASIONS + 1, len(entry)), bool), []

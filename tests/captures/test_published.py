@@ -41,6 +41,14 @@ def test_dipper_through_the_command(shared_data, popest, tmp_path):
     assert (tmp_path / "out" / "fit_tests.csv").exists()
 
 
+def test_dipper_by_time_names_what_cannot_be_estimated(fitted):
+    result = fitted("dipper", formulas=BY_TIME)
+    assert -2 * result.log_likelihood == pytest.approx(656.9502, abs=1e-4)
+    open_ = [name for name, one in result.estimates.items() if one.lower is None]
+    assert open_ == ["survival/C(time)[T.6]", "detection/C(time)[T.7]"] and result.n_parameters == 11
+    assert all(part in result.notes[0] for part in ("11 of 12", *open_))
+
+
 def test_unequal_intervals(fitted):
     result = fitted("dipper", **UNEQUAL)
     assert -2 * result.log_likelihood == pytest.approx(730.1959, abs=1e-4)
