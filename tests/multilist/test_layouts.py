@@ -73,6 +73,11 @@ LAYOUTS = {
         "--source-column agency",
     ),
     "a column of ids for each list": (id_columns, "", None),
+    "ids that a spreadsheet respelt": (
+        lambda three: id_columns(three).assign(A=lambda ids: ids["A"].map("{:06.1f}".format)),
+        "",
+        None,
+    ),
     "the same, named": (lambda three: id_columns(three).add_suffix("_id"), "", None),
     "each list's own numbers": (
         lambda three: (
@@ -101,6 +106,13 @@ def test_a_layout_gives_the_clean_result_or_a_question_whose_answer_does(name, t
     assert run.status == 0, run.err
     assert run.json["estimates"]["N"]["estimate"] == pytest.approx(clean.estimates["N"].estimate)
     assert run.json["read"].startswith("369 people on 3 lists")
+
+
+def test_a_word_among_the_ids_is_refused(three):
+    data = records(three).astype(str)
+    data.iloc[:5, 0] = "unknown"
+    with pytest.raises(InputError, match="other than an id"):
+        multilist.fit(data)
 
 
 def test_histories_without_a_header(three, popest, tmp_path):

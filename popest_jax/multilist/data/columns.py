@@ -11,6 +11,7 @@ import numpy as np
 from popest_jax.errors import InputError, first_few
 from popest_jax.formulas.variables import read_flags
 from popest_jax.tables import Table, name_key
+from popest_jax.tables.numbers import parse_numbers
 from popest_jax.tables.roles import (
     UNUSED,
     Doubt,
@@ -201,12 +202,11 @@ def _never_repeats(table: Table, name: str) -> bool:
 
 def _hold_ids(table: Table, lists: Sequence[str]) -> bool:
     """Whether each column is a list of ids, which are the same in every list that holds the person."""
-    values = [set(table.spelt(name).spellings) - {"", "NA"} for name in lists]
-    is_varied = (
-        table.kind(name) not in ("indicator", "date") and len(own) > 2
-        for name, own in zip(lists, values, strict=True)
-    )
-    if not all(is_varied) or len(set.union(*values)) == sum(map(len, values)):
+    lists = [name for name in lists if not table.missing(name).all()]
+    if len(lists) < 2 or any(table.kind(name) in ("indicator", "date") for name in lists):
+        return False
+    values = [set(person_ids(table, name)) for name in lists]
+    if min(map(len, values)) <= 2 or len(set.union(*values)) == sum(map(len, values)):
         return False
     filled = [np.count_nonzero(~table.missing(name)) for name in lists]
     return sum(map(len, values)) > 0.7 * sum(filled)
@@ -255,3 +255,14 @@ def _check_traits(table: Table, lists: Sequence[str]) -> None:
             f"{table.name}: {first_few(map(repr, traits))} seems to describe the person, not a list. "
             f"If so, give {aside}, or use it as a stratum or a covariate. If it is a list, give {every}."
         )
+
+
+def person_ids(table: Table, name: str) -> np.ndarray:
+    """The filled cells of a column of ids, in which 101, 101.0 and 0101 are alike, as are A7 and a7."""
+    (codes, spellings), is_filled = table.spelt(name), ~table.missing(name)
+    numbers = parse_numbers(spellings, ".")
+    is_whole = (np.abs(numbers) < 2**53) & (numbers % 1 == 0)
+    plain = np.where(
+        is_whole, np.where(is_whole, numbers, 0).astype(int).astype(str), spellings.str.casefold()
+    )
+    return plain[codes][is_filled]

@@ -10,7 +10,7 @@ from jaxtyping import Bool
 
 from popest_jax.errors import InputError
 from popest_jax.formulas.variables import read_flags
-from popest_jax.multilist.data.columns import ANY, Roles
+from popest_jax.multilist.data.columns import ANY, Roles, person_ids
 from popest_jax.multilist.data.patterns import Patterns, check_list_count
 from popest_jax.tables import Table
 
@@ -66,7 +66,7 @@ def _read_list(table: Table, name: str, roles: Roles) -> tuple[Rows, Rows]:
     remedy = f"Write 1 or 0 or, if any value but 0 and nothing means on the list, give --listed {ANY}."
     if len(values) <= 2 and table.kind(name) != "date":
         choices = " or ".join(f"--listed {shlex.quote(value)}" for value in values)
-        remedy = f"Say which value means on the list: {choices}."
+        remedy = f"Write 1 or 0, or say which value means on the list: {choices}."
     is_odd = ~np.asarray(words.isin(("", "0", "1", "yes", "no", "true", "false", "x")))[codes]
     raise table.fault(name, is_odd, "is neither yes nor no", remedy)
 
@@ -83,6 +83,17 @@ def _from_histories(table: Table, column: str) -> Memberships:
     return Memberships(table, lists, patterns, 0 * patterns, f"from the digits of {column!r}, in order")
 
 
+def _ids(table: Table, name: str) -> np.ndarray:
+    """A word such as `unknown` among the ids would make one person of many."""
+    (codes, spellings), is_filled = table.spelt(name), ~table.missing(name)
+    has_digit = np.asarray(spellings.str.contains(r"\d"))[codes]
+    if (is_word := is_filled & ~has_digit).any() and has_digit[is_filled].mean() > 0.8:
+        raise table.fault(
+            name, is_word, "holds something other than an id", "Give the person's id, or remove it."
+        )
+    return person_ids(table, name)
+
+
 def _patterns_of(people: np.ndarray, lists: np.ndarray) -> Patterns:
     patterns = np.zeros(people.max() + 1, int)
     np.bitwise_or.at(patterns, people, 1 << lists.astype(int))
@@ -96,13 +107,14 @@ def _from_records(table: Table, roles: Roles, source: str) -> Memberships:
             "--source-column needs a row for each record, with the person's id and no count. "
             "Give --id-column, and --unused for any count."
         )
-    ids, sources = table.text(roles.id), table.categories(source, "rename one")
-    for name, text in ((roles.id, ids), (source, sources)):
-        if (blank := np.asarray(text == "")).any():
+    sources = table.categories(source, "rename one")
+    for name, blank in ((roles.id, table.missing(roles.id)), (source, np.asarray(sources == ""))):
+        if blank.any():
             raise table.fault(name, blank, "is empty", "Give every record its person's id and its list.")
     bits, lists = pd.factorize(np.asarray(sources))
     check_list_count(len(lists), table.name)
-    people, firsts = pd.factorize(ids.codes)[0], ~pd.Index(ids.codes).duplicated()
+    people = pd.factorize(_ids(table, roles.id))[0]
+    firsts = ~pd.Index(people).duplicated()
     frame = table.frame[firsts].copy()
     for name in (*roles.by, *roles.covariates):
         text, rows = table.text(name), np.flatnonzero(firsts)
@@ -123,7 +135,7 @@ def _from_ids(table: Table, roles: Roles) -> Memberships:
             f"{table.name} has a column of ids for each list, so its rows are not people. For --by or "
             "--covariates, give each record a row with its id and source."
         )
-    ids = [np.asarray(table.text(name))[~table.missing(name)] for name in roles.lists]
+    ids = [_ids(table, name) for name in roles.lists]
     people = pd.factorize(np.concatenate(ids))[0]
     patterns = _patterns_of(people, np.repeat(np.arange(len(ids)), list(map(len, ids))))
     rowless = dataclasses.replace(table, frame=pd.DataFrame(index=pd.RangeIndex(len(patterns))))

@@ -92,7 +92,7 @@ def build_profiles(
     is_complete = (records[places] >= 0).all(axis=1).to_numpy()
     if not is_complete.any():
         raise InputError(
-            f"{table.name}: nobody has a known value of each of {', '.join(variables)}. Leave one out."
+            f"{table.name}: nobody has a known {' and '.join(variables)}. Fill it in, or go without."
         )
     bands = {}
     for at, (codes, values) in enumerate(coded):

@@ -46,6 +46,8 @@ def _shared_notes(found: Estimation) -> Iterator[str]:
         )
     elif found.options.interval != "none":
         yield "The interval takes the model as known, and is normal on the log of the unseen."
+        if found.observed.is_grouped and not found.options.pool:
+            yield notes.INDEPENDENT_STRATA
 
 
 def _stratum_notes(found: Estimation, stratum: int, cells: dict[str, np.ndarray]) -> Iterator[str]:
