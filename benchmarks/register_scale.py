@@ -3,6 +3,7 @@
 With no size it times the 20 x 100 BLB of 722,000 people alone. With sizes it times the whole command.
 """
 
+import dataclasses
 import json
 import sys
 import tempfile
@@ -39,11 +40,17 @@ def prepared_at_truth(people: int) -> tuple[Prepared, np.ndarray]:
     return prepared, np.linalg.solve(structure.to_user, [simulated.truth[name] for name in structure.names])
 
 
-def run_command(people: int, format: str, runs: int) -> tuple[list[Finished], float]:
-    """Each run of the command, the first with an empty cache; and its largest error in overcoverage."""
+def run_command(people: int, format: str, runs: int, select: str = "none") -> tuple[list[Finished], float]:
+    """Each run of the command, the first with an empty cache; and its largest error in overcoverage.
+
+    Under "auto" the spec names only the columns.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder, simulated = Path(name), register.simulate(people, format=format)
         simulated.write(folder)
+        if select == "auto":
+            bare = dataclasses.replace(simulated.spec, pairs=None, classes=None, formulas={})
+            (folder / "spec.toml").write_text(bare.to_toml())
         command = [
             *POPEST,
             "register",
@@ -52,13 +59,14 @@ def run_command(people: int, format: str, runs: int) -> tuple[list[Finished], fl
             "--spec",
             folder / "spec.toml",
             "--json",
+            f"--select={select}",
         ]
         command += ["--decode", folder / "states.parquet"]
         cache = {"POPEST_CACHE": str(folder / "cache")}
         found = [time_command([*command, "--out", folder / f"run{run}"], cache) for run in range(runs)]
     years = zip(json.loads(found[0].output)["population"], simulated.truth["population"], strict=True)
     error = 100 * max(abs(year["overcoverage"]["estimate"] - true["overcoverage"]) for year, true in years)
-    assert error < 0.2, error
+    assert error < (0.2 if select == "none" else 0.7), error
     return found, error
 
 

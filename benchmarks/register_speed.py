@@ -20,7 +20,6 @@ from popest_jax.register.solvers.partitions import Prepared
 from popest_jax.register.solvers.stretches import Data, tables_of
 
 PEER_PEOPLE = 50_000
-ALLOWED_GRADIENTS = 20
 
 _MARKED = """
 data <- read.csv(commandArgs(TRUE)[1], colClasses = c(ch = "character"))
@@ -93,19 +92,22 @@ def gradient() -> Iterator[Comparison]:
     )
 
 
-def whole_command() -> Iterator[Comparison]:
-    allowed = Timing(ALLOWED_GRADIENTS * _dynamax_gradient().timing.run)
-    (cold, warm), error = run_command(PEOPLE, "csv", 2)
+def _command(select: str, gradients: int) -> Iterator[Comparison]:
+    allowed = Timing(gradients * _dynamax_gradient().timing.run)
+    (cold, warm), error = run_command(PEOPLE, "csv", 2, select)
     ours = Timing(warm.seconds, max(cold.seconds - warm.seconds, 0), cold.peak_bytes)
-    job = "register command: read, fit, 20 x 100 BLB, decode"
+    job = f"register command, --select {select}: read, fit, 20 x 100 BLB, decode"
     yield Comparison(
-        job,
-        f"{ALLOWED_GRADIENTS} dynamax gradients",
-        ours,
-        allowed,
-        1,
-        f"within {error:.3f} points of the truth",
+        job, f"{gradients} dynamax gradients", ours, allowed, 1, f"within {error:.3f} points of the truth"
     )
+
+
+def whole_command() -> Iterator[Comparison]:
+    yield from _command("none", 5)
+
+
+def default_command() -> Iterator[Comparison]:
+    yield from _command("auto", 20)
 
 
 def _animals(count: int = 10_000, occasions: int = 10) -> pd.DataFrame:
@@ -146,4 +148,4 @@ def cjs() -> Iterator[Comparison]:
     )
 
 
-JOBS = (gradient, whole_command, cjs)
+JOBS = (gradient, whole_command, default_command, cjs)

@@ -37,7 +37,7 @@ def _coverage(label: str, people: int, runs: int, **model: Any) -> None:
     shares, worst = [], 0.0
     for seed in range(runs):
         simulated = register.simulate(people, seed=seed, **model)
-        result = register.fit(simulated.data, simulated.spec, seed=seed)
+        result = register.fit(simulated.data, simulated.spec, select="none", seed=seed)
         shares.append(_covered(result, simulated))
         worst = max(worst, _errors(result, simulated).abs().max())
         if (seed + 1) % 20 == 0 or seed + 1 == runs:
@@ -67,9 +67,14 @@ def widths(runs: int = 1) -> None:
     for seed in range(runs):
         for people, model in ((50_000, MODEST), (100_000, {})):
             simulated = register.simulate(people, seed=seed, **model)
-            little = register.fit(simulated.data, simulated.spec, interval="blb", seed=seed)
+            little = register.fit(simulated.data, simulated.spec, select="none", interval="blb", seed=seed)
             full = register.fit(
-                simulated.data, simulated.spec, interval="bootstrap", replicates=1000, seed=seed
+                simulated.data,
+                simulated.spec,
+                select="none",
+                interval="bootstrap",
+                replicates=1000,
+                seed=seed,
             )
             for name, tables in (
                 ("coefficients", [fit.summary() for fit in (little, full)]),
@@ -94,7 +99,9 @@ def widths(runs: int = 1) -> None:
 def false_positives(runs: int = 1) -> None:
     for seed in range(runs):
         simulated = register.simulate(100_000, seed=seed)
-        tables = register.fit(simulated.data, simulated.spec, interval="none", compare=True).tables
+        tables = register.fit(
+            simulated.data, simulated.spec, select="none", interval="none", compare=True
+        ).tables
         yearly = tables["overcoverage_by_model"].set_index("time")
         yearly.insert(0, "truth", [year["overcoverage"] for year in simulated.truth["population"]])
         yearly["sign_of_life"] = tables["population"]["signs_of_life_overcoverage"].to_numpy()
@@ -119,7 +126,8 @@ def stock(runs: int = 1) -> None:
             ),
         }
         errors = {
-            name: _errors(register.fit(*case, interval="none"), simulated) for name, case in cases.items()
+            name: _errors(register.fit(*case, select="none", interval="none"), simulated)
+            for name, case in cases.items()
         }
         print(
             f"Error in overcoverage (points), file starting in year 8:\n{pd.DataFrame(errors).round(3)}",

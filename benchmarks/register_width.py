@@ -2,14 +2,17 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import data_file, fit_arguments
 from popest_jax import register
 
+_AS_WRITTEN = ("--select", "none")
 
-def _files(folder: Path, people: int, income_in: str | None = None, **scenario: int) -> list[object]:
+
+def _files(folder: Path, people: int, income_in: str | None = None, **scenario: Any) -> list[object]:
     simulated = register.simulate(people, seed=11, **scenario)
     data, spec = simulated.data, simulated.spec
     if income_in:
@@ -26,24 +29,44 @@ def dippers(folder: Path) -> list[object]:
 
 
 def bootstrap_of_5000(folder: Path) -> list[object]:
-    return [*_files(folder, 5000, registers=5), "--breakdown", "region"]
+    return [*_files(folder, 5000, registers=5), *_AS_WRITTEN, "--breakdown", "region"]
 
 
 def sixteen_registers(folder: Path) -> list[object]:
-    return [*_files(folder, 60_000, registers=16), "--interval", "wald"]
+    return [*_files(folder, 60_000, registers=16), *_AS_WRITTEN, "--interval", "wald"]
 
 
 def continuous_in_emigration(folder: Path) -> list[object]:
-    return [*_files(folder, 20_000, "emigration", registers=5, covariates=False), "--interval", "wald"]
+    return [
+        *_files(folder, 20_000, "emigration", registers=5, covariates=False),
+        *_AS_WRITTEN,
+        "--interval",
+        "wald",
+    ]
 
 
 def continuous_in_registers(folder: Path) -> list[object]:
-    return [*_files(folder, 20_000, "registers", registers=5, covariates=False), "--interval", "wald"]
+    return [
+        *_files(folder, 20_000, "registers", registers=5, covariates=False),
+        *_AS_WRITTEN,
+        "--interval",
+        "wald",
+    ]
+
+
+def choice_for_60000(folder: Path) -> list[object]:
+    return _files(folder, 60_000, years=9, registers=6, covariates=False, lasting=0.65, unequal=0.9)
+
+
+def towns(folder: Path) -> list[object]:
+    return [*_files(folder, 60_000, years=9, registers=6, covariates=False, towns=290), "--breakdown", "town"]
 
 
 def decoding(folder: Path) -> list[object]:
     small = register.simulate(5000, seed=12)
-    register.fit(small.data, small.spec, interval="wald", starts=1, save_model=folder / "model.json")
+    register.fit(
+        small.data, small.spec, select="none", interval="wald", starts=1, save_model=folder / "model.json"
+    )
     data = _files(folder, 200_000)[1]
     options = ["--decode", folder / "states.parquet", "--out", folder / "out"]
     return ["apply", data, "--fitted", folder / "model.json", *options]
@@ -55,5 +78,7 @@ CASES = (
     sixteen_registers,
     continuous_in_emigration,
     continuous_in_registers,
+    choice_for_60000,
+    towns,
     decoding,
 )

@@ -260,7 +260,9 @@ def _factor(tokens: list[str]) -> Factor:
     source = []
     # Last year's value is a variable in its own right.
     while places := [
-        k for k in range(len(tokens) - 3) if (tokens[k], tokens[k + 1], tokens[k + 3]) == ("lag", "(", ")")
+        k
+        for k in range(len(tokens) - 3)
+        if (tokens[k], tokens[k + 1], tokens[k + 3]) == ("lag", "(", ")") and _NAME.fullmatch(tokens[k + 2])
     ]:
         tokens = [
             *tokens[: places[0]],

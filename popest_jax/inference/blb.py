@@ -32,6 +32,9 @@ _BLOCK = 50
 # A search stops when, on average, each parameter is within 0.02 standard errors. It then takes one more step.
 _TOLERANCE_PER_PARAMETER = 4e-4
 _LONGEST_GUESS = 1.0
+# An error of this many standard errors, in the worst parameter, changes the width of its interval by about
+# 1%.
+_TESTED, _FIRST_ORDER_ERROR = 6, 0.15
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -94,14 +97,17 @@ def _resample(
     stream: list[int],
     count: int,
     sample: Sample,
-    effects: np.ndarray | None = None,
 ) -> np.ndarray:
+    return _fit_block(log_likelihood, sample, start, basis, _weights(sample, stream, count))
+
+
+def _weights(sample: Sample, stream: list[int], count: int) -> Float[np.ndarray, "resample unit"]:
     weights = np.asarray(sample.weights, float).ravel()
     held = np.flatnonzero(weights)  # Padding must not move the random stream.
     drawn = np.zeros((count, len(weights)))
     shares = weights[held] / weights.sum()
     drawn[:, held] = np.random.default_rng(stream).multinomial(round(weights.sum()), shares, count)
-    return _fit_block(log_likelihood, sample, start, basis, drawn, effects)
+    return drawn
 
 
 def _block_sizes(replicates: int) -> list[int]:
@@ -133,10 +139,20 @@ def _little(
     axes = basis @ vectors
     steps = axes / np.sqrt(np.maximum(values, MOST_STRAY**-2))
     effects = steps @ steps.T @ scores
-    blocks = [
-        _resample(log_likelihood, own, steps, [*stream, block], count, sample, effects)
-        for block, count in enumerate(_block_sizes(replicates))
-    ]
+    drawn = np.vstack(
+        [_weights(sample, [*stream, block], count) for block, count in enumerate(_block_sizes(replicates))]
+    )
+    fit, linear = (
+        partial(_fit_block, log_likelihood, sample, own, steps, effects=effects),
+        (drawn - np.ravel(sample.weights)) @ effects.T,
+    )
+    # Among very many units the first order is as good as a search, which a few resamples put to the test.
+    blocks = [fit(drawn[:_TESTED])]
+    errors = np.sqrt(np.mean((blocks[0] - linear[:_TESTED]) ** 2, axis=0))
+    if (errors <= _FIRST_ORDER_ERROR * np.linalg.norm(steps, axis=1)).all():
+        blocks.append(linear[_TESTED:])
+    else:
+        blocks += [fit(drawn[first : first + _BLOCK]) for first in range(_TESTED, replicates, _BLOCK)]
     return np.concatenate(blocks), (axes / np.maximum(values, 1e-6)) @ axes.T
 
 

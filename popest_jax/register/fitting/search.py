@@ -1,5 +1,6 @@
 """The maximum-likelihood estimate: several starts on a subsample, then the best of them on everyone."""
 
+import dataclasses
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from popest_jax.inference.rounds import (
     maximize_in_rounds,
     positive,
 )
+from popest_jax.inference.wald import uncertainty
 from popest_jax.inference.workers import IN_PLACE
 from popest_jax.progress import progress
 from popest_jax.register.fitting import shrinkage
@@ -34,6 +36,9 @@ _HESSIAN_WORK = 6e7
 # stick.
 _PRIOR_PRECISION = 1 / 25
 _SAME_OPTIMUM = 0.05
+# The scores of this many steps stand for everyone's, if no person carries this share of any variance among
+# them.
+_SCORED_STEPS, _RARE_SHARE = 2**20, 0.05
 
 
 class Maximum(NamedTuple):
@@ -73,7 +78,7 @@ def estimate(prepared: Prepared, whole: Partitioned, options: Options, checkpoin
     scores: list[Scores] = []
 
     def outer_product(params: Vector) -> Matrix:
-        scores[:] = [whole.scores(params, influence_matrix(structure, rough), "exact")]
+        scores[:] = [_scores(prepared, whole, params, influence_matrix(structure, rough))]
         return scores[0].outer
 
     with progress("Passes over the data") as advance:
@@ -88,6 +93,24 @@ def estimate(prepared: Prepared, whole: Partitioned, options: Options, checkpoin
         if not np.allclose(ordered, optimum.params, rtol=0, atol=1e-9):
             optimum = optimum._replace(params=ordered, information=information_at(ordered))
     return Maximum(optimum, exact, scores[0] if scores else None, values)
+
+
+def _scores(prepared: Prepared, whole: Partitioned, params: Vector, influence: Matrix) -> Scores:
+    """From some of the partitions, unless those show that a coefficient rests on a few people."""
+    every = int(prepared.people.lengths.sum()) // _SCORED_STEPS
+    if every > 1:
+        some = dataclasses.replace(whole, partitions=whole.partitions[::every]).scores(
+            params, influence, "exact"
+        )
+        variance = np.einsum("qp,qp->q", influence @ some.outer, influence)
+        if (some.by_quantity < _RARE_SHARE * variance).all() and not uncertainty(
+            some.outer, largest_error=3
+        ).flat.size:
+            counts = prepared.people.counts
+            share = sum(counts[members].sum() for members in prepared.members[::every]) / counts.sum()
+            by_unit = [np.zeros_like(part.weights) for part in prepared.partitions]
+            return some._replace(outer=some.outer / share, by_unit=by_unit)
+    return whole.scores(params, influence, "exact")
 
 
 def _subsample(prepared: Prepared, seed: int) -> list[Sample]:

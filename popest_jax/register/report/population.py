@@ -34,7 +34,10 @@ def as_result(structure: Structure, tables: dict[str, pd.DataFrame], **fields: A
     return Result(
         family="register",
         headline=" ".join(
-            [headline(tables, fields["level"]), *_about_choice(tables, details.get("selection"))]
+            [
+                headline(tables, fields["level"]),
+                *_about_choice(tables, details.get("selection"), bool(structure.spec.known_presence)),
+            ]
         ),
         model=model_facts(structure)
         | ({"chosen": details["selection"]["chosen"]} if "selection" in details else {}),
@@ -47,16 +50,16 @@ def as_result(structure: Structure, tables: dict[str, pd.DataFrame], **fields: A
     )
 
 
-def _about_choice(tables: Mapping[str, pd.DataFrame], selection: Mapping[str, Any] | None) -> list[str]:
+def _about_choice(
+    tables: Mapping[str, pd.DataFrame], selection: Mapping[str, Any] | None, has_survey: bool
+) -> list[str]:
     known = tables["population"].dropna(subset=["overcoverage"]).to_dict("records")
     if selection is None or not known:
         return []
     row, sentences = known[-1], []
     if not selection["fits"]:
-        sentences.append(
-            "No model tried fits these data well, so the estimate is rough: a survey of who is present "
-            "(known_presence) would settle it."
-        )
+        advice = "" if has_survey else ": a survey of who is present (known_presence) would test it"
+        sentences.append(f"No model tried fits these data well, so the estimate is rough{advice}.")
     if pd.notna(row["overcoverage_model_lower"]):
         sampling, model = (
             " to ".join(f"{100 * row[f'overcoverage_{part}_{end}']:.2f}%" for end in ("lower", "upper"))

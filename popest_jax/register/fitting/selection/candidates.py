@@ -32,7 +32,7 @@ SILENCE, SPELLS, SPREAD = "silence", "quiet spells", "spread by lags"
 _NEEDS = {CROSS_LAGS: LAGS, SPREAD: LAGS, SPELLS: SILENCE}
 # Every profile of lags has its own sum over the patterns of the paired registers.
 _MOST_PAIRED, _MOST_PAIRED_WITH_LAGS = 10, 12
-_MOST_YEARS = 20
+_MOST_CROSSED, _MOST_YEARS = 8, 20
 _NEVER = -30.0
 
 Directions = Float[np.ndarray, "parameter direction"]
@@ -91,10 +91,10 @@ def open_terms(panel: Panel, model: Model) -> dict[str, Term]:
             and (spec.classes != 1 or spec.heterogeneity not in (None, "none"))
         ):
             found[SPREAD] = Term("spread", "0 + lag(register) + newly_listed")
-        if 1 < len(spec.registers) <= _MOST_PAIRED:
+        if 1 < len(spec.registers) <= _MOST_CROSSED:
             found[CROSS_LAGS] = Term("registers", every_lag)
     for formula in ("emigration", "deregistration", "reimmigration", "registers"):
-        if is_free(formula, "time", spec.time or "year"):
+        if is_free(formula, "time", spec.time or "year") and (formula != "registers" or _may_drift(panel)):
             found[f"years in {formula}"] = Term(formula, by_year)
     if is_free("emigration", "years_since_entry"):
         found["length of stay"] = Term("emigration", "bands(years_since_entry, [1, 3, 6])")
@@ -103,6 +103,22 @@ def open_terms(panel: Panel, model: Model) -> dict[str, Term]:
     if "silence" not in spec.formulas and len(spec.registers) > 1:
         found |= {SILENCE: Term("silence", "1"), SPELLS: Term("silence", "bands(years_silent, [1, 2])")}
     return found
+
+
+def _may_drift(panel: Panel) -> bool:
+    """Whether the registers' yearly shares, among those with a sign of life, differ by half of what BIC asks.
+
+    Years multiply the profiles of lags, so they are too costly to offer in vain.
+    """
+    rows = np.flatnonzero((panel.kind == kinds.LISTED) & (panel.pattern != 0))
+    time, statistic = panel.time[rows], 0.0
+    sizes = np.bincount(time)
+    for bit in range(len(panel.spec.registers)):
+        on = np.bincount(time, panel.pattern[rows] >> bit & 1)
+        share = on.sum() / max(len(rows), 1)
+        statistic += ((on - share * sizes) ** 2 / np.maximum(share * (1 - share) * sizes, 1)).sum()
+    freedom = len(panel.spec.registers) * (np.count_nonzero(sizes) - 1)
+    return len(panel.spec.registers) == 1 or statistic > freedom * np.log(len(panel.counts)) / 2
 
 
 def with_terms(spec: Spec, terms: list[Term]) -> Spec:

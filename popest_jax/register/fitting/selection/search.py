@@ -27,6 +27,8 @@ from popest_jax.register.solvers.partitions import prepare
 _SAMPLE_STEPS, _PARTITION_STEPS = 3 * 2**16, 3 * 2**13
 _ROUNDS = 3
 _FEW_PASSES = 10
+# Among many people each further class pays, so they stop once one moves no year's overcoverage by this much.
+_MANY_PEOPLE, _IMMATERIAL = 10_000, 0.001
 # A simpler rival is fitted if it may lie within this many times the misfit, and 30 more, of the best BIC.
 _RIVAL_REACH = 12
 
@@ -71,9 +73,9 @@ def choose(panel: Panel, model: Model, job: Job, checkpoints: Checkpoints) -> Ch
 
 
 def _search(panel: Panel, model: Model, job: Job) -> Arrays:
-    open_terms = terms.open_terms(panel, model.given(panel.spec, **panel.traits))
     order = np.random.default_rng([job.options.seed, 10]).permutation(len(panel.counts))
     sample = panel.take(order[: np.searchsorted(np.cumsum(panel.lengths[order]), _SAMPLE_STEPS) + 1])
+    open_terms = terms.open_terms(sample, model.given(panel.spec, **panel.traits))
     prepared = prepare(sample.under(terms.widest_spec(panel, open_terms)), model, [], _PARTITION_STEPS)
     family = Candidates(panel.spec, open_terms, prepared.structure)
     trials = Trials(family, prepared, job.workers)
@@ -214,7 +216,10 @@ def _with_more_classes(trials: Trials, best: Trial, information: Matrix) -> Tria
         )
         if isinstance(last.candidate.mixture, int) and found.bic > last.bic:
             break
+        change = np.ptp(trials.hidden_counts([last, found])[..., 0], axis=0).max()
         best, last = min(best, found, key=lambda one: one.bic), found
+        if change < _IMMATERIAL and trials.people > _MANY_PEOPLE:
+            break
     return best
 
 

@@ -1,7 +1,7 @@
 """Fit and score candidates on a sample of people, through the widest model's one program."""
 
 import dataclasses
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -113,19 +113,21 @@ class Trials:
 
     def hidden_counts(self, trials: list[Trial]) -> Float[np.ndarray, "trial time hidden"]:
         """Each year's hidden counts, as shares of the people listed, up to a constant."""
-        prepared, model, years = self.prepared, self.prepared.structure.model, len(self.prepared.people.times)
-        encoded = [encode(prepared.people.take(some), model) for some in prepared.members]
-        places = [tallies.places_of(one, one.steps.time[:, None], np.ones(len(one.steps))) for one in encoded]
-        size, points = (
-            room(max(np.size(one.slot) for one in places)),
-            np.array([one.params for one in trials]),
-        )
-        padded = (tallies.Places(*(pad(np.asarray(leaf), size) for leaf in own)) for own in places)
+        (places, listed), points = self._places, np.array([one.params for one in trials])
         tasks = (
-            partial(tallies.hidden_counts, model, points, part.data[1], own, room(years))
-            for part, own in zip(prepared.partitions, padded, strict=True)
+            partial(tallies.hidden_counts, part.data[0], points, part.data[1], own, room(len(listed)))
+            for part, own in zip(self.prepared.partitions, places, strict=True)
         )
-        listed = sum(
-            np.bincount(one.steps.time, is_listed(one.steps.events["kind"]), years) for one in encoded
+        return (
+            np.sum(list(self.workers.run(tasks)), axis=0)[:, : len(listed)] / np.maximum(listed, 1)[:, None]
         )
-        return np.sum(list(self.workers.run(tasks)), axis=0)[:, :years] / np.maximum(listed, 1)[:, None]
+
+    @cached_property
+    def _places(self) -> tuple[list[tallies.Places], Float[np.ndarray, " time"]]:
+        people, places, listed = self.prepared.people, [], np.zeros(len(self.prepared.people.times))
+        for some in self.prepared.members:
+            encoded = encode(people.take(some), self.prepared.structure.model)
+            places.append(tallies.places_of(encoded, encoded.steps.time[:, None], np.ones(len(some))))
+            listed += np.bincount(encoded.steps.time, is_listed(encoded.steps.events["kind"]), len(listed))
+        size = room(max(np.size(one.slot) for one in places))
+        return [tallies.Places(*(pad(np.asarray(leaf), size) for leaf in own)) for own in places], listed
