@@ -174,6 +174,17 @@ def test_no_abundance_where_a_level_has_no_detection(failing):
     assert list(table["abundance"].isna()) == [False] * 6 + [True]
 
 
+def test_a_covariate_that_explains_a_failed_test():
+    rng, time = np.random.default_rng(0), np.arange(6)
+    x, release = rng.normal(size=(3000, 1)), rng.integers(5, size=(3000, 1))
+    alive = ((rng.logistic(size=(3000, 6)) < 0.8 + 1.5 * x) | (time <= release)).cumprod(axis=1) == 1
+    seen = (time == release) | (alive & (time > release) & (rng.random((3000, 6)) < 0.6))
+    data = pd.DataFrame({"ch": ["".join(row) for row in np.where(seen, "1", "0")], "x": x[:, 0]})
+    result = register.fit(data, {"model": "cjs", "formulas": {"survival": "~ x"}}, interval="wald")
+    assert "transience" in result.details["failures"] and "transience" not in result.headline
+    assert "fits no better" in " ".join(result.notes)
+
+
 def test_small_catches_are_withheld(failing):
     result = register.fit(failing, {"model": "cjs", "count": "n"}, interval="wald", min_cell=350)
     caught, again = result.tables["abundance"], result.tables["goodness_of_fit"]["observed"]

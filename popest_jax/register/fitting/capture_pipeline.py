@@ -19,8 +19,8 @@ from popest_jax.register.fitting import abundance, candidates, confidential, pro
 from popest_jax.register.fitting.candidates import Candidate
 from popest_jax.register.fitting.comparison import compare_models, reduced_specs
 from popest_jax.register.fitting.decoding import smooth_everyone
-from popest_jax.register.fitting.diagnosis import CORRECTIONS, Diagnosis, allowing_for, diagnose
-from popest_jax.register.fitting.fit_tests import TRANSIENCE
+from popest_jax.register.fitting.diagnosis import CORRECTIONS, Diagnosis, allowing_for, diagnose, is_lacking
+from popest_jax.register.fitting.fit_tests import TRANSIENCE, p_value
 from popest_jax.register.fitting.fitted import FittedModel
 from popest_jax.register.fitting.job import Fit, Job, Reader
 from popest_jax.register.fitting.recaptures import recaptures
@@ -182,54 +182,49 @@ def _correct(
 ) -> tuple[Tables, list[str]]:
     """Fit the model again with a term for each failure that it does not yet allow for."""
     animals, structure = cast(Histories, asked.prepared.people), asked.prepared.structure
-    model, spec, level = structure.statement, structure.spec, job.options.level
-    if spec.classes != 1:
+    model, level = structure.statement, job.options.level
+    if structure.spec.class_count > 1:
         return {}, [
             f"The tests of fit show {' and '.join(diagnosis.failures)}, which the classes may explain."
         ]
-
-    def is_lacking(failure: str) -> bool:
-        """Whether the term is one that the formula's own columns do not already span."""
-        wider = prepare(animals.under(allowing_for([failure], model, spec)), model, []).structure
-        return len(wider.names) > len(structure.names)
-
-    if not (lacking := [failure for failure in diagnosis.failures if is_lacking(failure)]):
+    if not (lacking := [one for one in diagnosis.failures if is_lacking(one, asked.prepared)]):
         return {}, []
-    wider = allowing_for(lacking, model, spec)
-    changed = ", ".join(
-        f'{name} = "{wider.formulas[name]}"' for name, _ in map(CORRECTIONS.__getitem__, lacking)
+    wider, named = allowing_for(lacking, model, structure.spec), " and ".join(lacking)
+    formulas = ", ".join(
+        f'{name} = "{wider.formulas[name]}"' for name, _ in (CORRECTIONS[one] for one in lacking)
     )
-    rows = [("as asked", "", asked)]
-    found, notes = (
-        {},
-        [f"The model that allows for {' and '.join(lacking)} has {changed}."],
-    )
+    fits, found, notes = {"as asked": asked}, {}, [f"The model that allows for {named} has {formulas}."]
     try:
         prepared = prepare(animals.under(wider), model, [])
-        better = _fit(_by_curvature(job), prepared, checkpoints.within("corrected"), c_hat)
+        fits["corrected"] = better = _fit(
+            _by_curvature(job), prepared, checkpoints.within("corrected"), c_hat
+        )
     except EstimationError as error:
         notes.append(f"It could not be fitted. {error}")
     else:
-        rows.append(("corrected", " and ".join(lacking), better))
-        table = probabilities.tables(better.inference.model, prepared.examples, (), level)["probabilities"]
-        found["corrected_probabilities"] = table
-        if not abundance.why_no_abundance(better.inference.model):
+        gain = 2 * (better.maximum.optimum.value - asked.maximum.optimum.value) / c_hat
+        if diagnosis.is_coarse and p_value(np.array(gain), np.array(len(lacking))) > 0.05:
+            return {}, [
+                f"The tests of fit show {named}, but they do not know all of the model's covariates, which "
+                f"explain it: {formulas} fits no better."
+            ]
+        corrected = better.inference.model
+        found["corrected_probabilities"] = probabilities.tables(corrected, prepared.examples, (), level)[
+            "probabilities"
+        ]
+        if not abundance.why_no_abundance(corrected):
             found["corrected_abundance"] = abundance.abundance(
-                animals, better.inference.model, c_hat, level, job.options.seed
+                animals, corrected, c_hat, level, job.options.seed
             )
-    residents = TRANSIENCE in diagnosis.failures
-    found["corrections"] = pd.DataFrame(
-        {
-            "model": name,
-            "allows_for" if name == "corrected" else "lacks": allows or " and ".join(lacking),
-            "log_likelihood": fit.maximum.optimum.value,
-            "n_parameters": fit.inference.n_parameters,
-            **dict(zip(captures.SURVIVAL, dataclasses.astuple(survival), strict=False)),
-        }
-        for name, allows, fit in rows
-        for survival in [abundance.mean_survival(animals, fit.inference.model, residents, level)]
-    )
-    return found, notes
+    rows = []
+    for name, one in fits.items():
+        mean = abundance.mean_survival(animals, one.inference.model, TRANSIENCE in diagnosis.failures, level)
+        fit_of = one.maximum.optimum.value, one.inference.n_parameters
+        rows.append((name, named, *fit_of, mean.estimate, mean.lower, mean.upper))
+    columns = ["model", "failures", "log_likelihood", "n_parameters", *captures.SURVIVAL]
+    return found | {
+        "corrections": pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(captures.SURVIVAL, float))
+    }, notes
 
 
 def _result(

@@ -93,7 +93,8 @@ class CaptureModel(Model):
         self, name: str, bears_on: Callable[[Steps], StepMask], **more: Any
     ) -> dict[str, Regression]:
         """A probability that a formula may give by `state`, and [fixed] may set, as a `Regression`."""
-        always = self._always_fixed(name)
+        entries = [one for one in self.spec.fixed_values() if one.name == name and one.condition is None]
+        always = {mark for one in entries for mark in self.marks if one.state in (None, mark)}
         if not (free := [mark for mark in self.marks if mark not in always]):
             return {}
 
@@ -115,10 +116,6 @@ class CaptureModel(Model):
             if (fixed := record.get(f"{name}/{mark}")) is not None:
                 found = found.at[state].set(jnp.where(jnp.isnan(fixed), found[state], fixed))
         return found
-
-    def _always_fixed(self, name: str) -> set[str]:
-        entries = [one for one in self.spec.fixed_values() if one.name == name and one.condition is None]
-        return {mark for mark in self.marks for one in entries if one.state in (None, mark)}
 
     def check(self, spec: Spec) -> None:
         valid = self.given(Spec(model=spec.model, formulas=spec.formulas)).regressions()

@@ -106,7 +106,7 @@ def _failures(tables: Tables, failures: Sequence[str], level: float) -> str:
     shown = " and ".join(
         f"{row['detects']} ({_direction(row)}test {row['test']}, {_p_value(row)})"
         for row in tests.to_dict("records")
-        if row["detects"] and row["detects"] in asked["lacks"]
+        if row["detects"] and row["detects"] in asked["failures"]
     )
     text = f"But the tests of fit show {shown}, which this model does not allow for."
     for row in corrected:
