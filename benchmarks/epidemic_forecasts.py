@@ -1,103 +1,215 @@
-"""How good are the forecasts? `python -m benchmarks.epidemic_forecasts [real] [simulated]`"""
+"""How good are the default forecasts? `python -m benchmarks.epidemic_forecasts [daily] [hub] [flusight]`
+
+Every date is fixed beforehand, and each forecast is scored by the weighted interval score (WIS).
+"""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
+from scipy.stats import nbinom
 
-from benchmarks.epidemic_real import GROUPED, SERIES, read
-from popest_jax import epidemic
+from benchmarks.epidemic_real import read
+from popest_jax import Result, epidemic
 from popest_jax.cli.common import use_compilation_cache
+from popest_jax.epidemic.report.scores import naive_forecast, weighted_interval_score
 from popest_jax.results.text import render_table
 
-HORIZON = 7
-OUTBREAKS = 50
+HORIZON = 14
+# The series on which the default priors and constants were chosen.
+TUNED_ON = (
+    *("Austria", "Denmark", "Germany", "Norway", "Sweden", "United_Kingdom", "covid_england"),
+    *("flu_baltimore_1918", "zika_girardot_2015", "ebola wave 2", "ebola_sierra_leone_2014"),
+)
 
 
-def _daily_series() -> Iterator[tuple[str, str, np.ndarray]]:
-    """Every daily series of at least 250 cases."""
-    for name in (*SERIES[1:5], SERIES[6], "ebola_drc_2018", "covid_china_53_cities"):
-        table = read(name)
-        for group, rows in table.groupby(GROUPED[name]) if name in GROUPED else [("", table)]:
-            if rows["cases"].sum() >= 250:
-                yield (
-                    "COVID-19 cities" if name.startswith("covid") else "other outbreaks",
-                    f"{name} {group}",
-                    rows["cases"].to_numpy(float),
-                )
-
-
-def _crps(draws: np.ndarray, observed: np.ndarray) -> np.ndarray:
-    ranks = (2 * np.arange(1, len(draws) + 1) - len(draws) - 1)[:, None]
-    return np.abs(draws - observed).mean(0) - (ranks * np.sort(draws, 0)).sum(0) / len(draws) ** 2
-
-
-def _naive(past: np.ndarray) -> np.ndarray:
-    """The last value, spread by a random walk of the changes so far, of either sign."""
-    known = np.maximum(past[np.isfinite(past)], 0)
-    changes = np.random.default_rng(0).choice(np.append(np.diff(known), -np.diff(known)), (4000, HORIZON))
-    return np.maximum(known[-1] + changes.cumsum(1), 0)
-
-
-def real() -> Iterator[pd.DataFrame]:
-    """Default forecasts of a week, made 3 days before and 7 days after the peak of the weekly mean."""
-    cuts = {}
-    for kind, name, counts in _daily_series():
-        peak = int(pd.Series(counts).rolling(7, center=True, min_periods=4).mean().idxmax()) + 1
-        for when, cut in (("before the peak", peak - 3), ("after the peak", peak + 7)):
-            if 5 <= cut <= len(counts) - HORIZON:
-                cuts[f"{name}, {when}"] = (when, kind, counts[:cut], counts[cut : cut + HORIZON])
-    data = pd.concat(
-        pd.DataFrame({"cut": key, "day": range(len(past)), "cases": past})
-        for key, (_, _, past, _) in cuts.items()
+def _forecasts(pasts: Mapping[tuple, np.ndarray], step: int, ahead: int) -> dict[tuple, np.ndarray]:
+    parts = (
+        pd.DataFrame({"cut": number, "day": step * np.arange(len(past)), "cases": past})
+        for number, past in enumerate(pasts.values())
     )
-    result = epidemic.fit(data, by="cut", forecast=HORIZON, cumulative=False)
-    print(f"{len(result.failures)} of {len(cuts)} fits failed", *result.failures.items(), sep="\n")
-    rows = []
-    for key in cuts.keys() - result.failures.keys():
-        when, kind, past, future = cuts[key]
-        row, scored = {"when": when, "series": kind}, future >= 0
-        for label, draws in (("model", result.groups[key].fitted.forecasts), ("naive", _naive(past))):
-            lower, upper = np.quantile(draws, [0.025, 0.975], axis=0)
-            row[f"{label}_coverage"] = 100 * ((lower <= future) & (future <= upper))[scored].mean()
-            row[f"{label}_crps"] = _crps(draws, future)[scored].mean()
-        rows.append(row | {"model_better": row["model_crps"] < row["naive_crps"], "forecasts": 1})
-    totals = {"forecasts": "sum", "model_better": "sum"}
-    means = dict.fromkeys(("model_coverage", "naive_coverage", "model_crps", "naive_crps"), "mean")
-    yield pd.DataFrame(rows).groupby(["when", "series"]).agg(totals | means)
+    result = epidemic.fit(pd.concat(parts), by="cut", forecast=ahead, cumulative=False)
+    print(f"{len(result.failures)} of {len(pasts)} fits failed", *result.failures.items(), sep="\n")
+    fits = zip(pasts, result.groups.values(), strict=True)
+    return {key: fit.fitted.forecasts for key, fit in fits if isinstance(fit, Result)}
 
 
-def simulated() -> Iterator[pd.DataFrame]:
-    """Exact epidemics that peak near day 29, with the infectious period known and N not."""
-    whole = {seed: epidemic.simulate(intervals=150, seed=seed).data for seed in range(OUTBREAKS)}
+def _daily_series() -> Iterator[tuple[str, np.ndarray, range]]:
+    """Each series, and after how many days its forecasts are made."""
+    for country, rows in read("covid_europe_2020").groupby("country"):
+        yield str(country), rows["cases"].to_numpy(float), range(74, 167, 13)
+        yield str(country), rows["deaths"].to_numpy(float), range(90, 167, 19)
+    yield "covid_italy", read("covid_italy")["confirm"].to_numpy(float), range(20, 117, 12)
+    yield "covid_england", read("covid_england")["cases"].to_numpy(float), range(60, 470, 31)
+    names = (
+        "flu_baltimore_1918",
+        "h1n1_wsu_2009",
+        "sars_hong_kong_2003",
+        "zika_girardot_2015",
+        "zika_san_andres_2015",
+    )
+    others = {name: read(name)["cases"] for name in names}
+    others |= {
+        f"ebola wave {wave}": rows["cases"]
+        for wave, rows in read("ebola_drc_2018").groupby("wave")
+        if wave != 1
+    }
+    for name, counts in others.items():
+        yield name, counts.to_numpy(float), range(21, len(counts) - HORIZON, len(counts) // 6)
+    cities = read("covid_china_53_cities").groupby("region")["cases"]
+    for city in cities.sum().nlargest(10).index:
+        yield str(city), cities.get_group(city).to_numpy(float), range(12, 27, 10)
+
+
+def trend_filter(counts: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """A simple rival: a Kalman filter on log incidence, a damped growth rate and weekday factors.
+
+    Counts are negative binomial, by a Laplace update, and the three variances are averaged over a grid.
+    """
+    counts = counts[np.argmax(counts > 0) :]
+    grid = np.meshgrid([0.01, 0.04, 0.1], [0.003, 0.006, 0.012, 0.025, 0.05], [0.05, 0.1, 0.2, 0.35, 0.6])
+    *spreads, cv = np.reshape(grid, (3, -1))
+    shape, step, fit = cv**-2, np.eye(9), np.zeros(len(cv))
+    step[:2, 1] = 1, 0.92
+    mean, (covariance, noise) = np.zeros((len(cv), 9)), np.zeros((2, len(cv), 9, 9))
+    mean[:, 0], noise[:, [0, 1], [0, 1]] = (
+        np.log(np.nanmean(counts[:3].clip(0)) + 0.5),
+        np.transpose(spreads) ** 2,
+    )
+    covariance[:, [0, 1], [0, 1]], covariance[:, 2:, 2:] = (1, 0.04), 0.1 * (np.eye(7) - 1 / 7)
+    for day, count in enumerate(counts):
+        mean, covariance = mean @ step.T, step @ covariance @ step.T + noise
+        if not count >= 0:
+            continue
+        seen = np.eye(9)[[0, 2 + day % 7]].sum(0)
+        prior, gain = mean @ seen, covariance @ seen
+        variance, mode, information = gain @ seen, prior, 0.0
+        for _ in range(8):
+            rate = np.exp(mode)
+            information = (count + shape) * shape * rate / (shape + rate) ** 2
+            slope = shape * (count - rate) / (shape + rate) - (mode - prior) / variance
+            mode = mode + np.clip(slope / (information + 1 / variance), -1, 1)
+        fit += nbinom.logpmf(count, shape, shape / (shape + np.exp(mode))) - (mode - prior) ** 2 / (
+            2 * variance
+        )
+        fit -= np.log1p(variance * information) / 2
+        mean = mean + gain * ((mode - prior) / variance)[:, None]
+        covariance = (
+            covariance
+            - gain[:, :, None] * gain[:, None] * (information / (1 + variance * information))[:, None, None]
+        )
+    weights, paths = np.exp(fit - fit.max()), []
+    chosen = generator.choice(len(cv), 2000, p=weights / weights.sum())
+    factors = np.linalg.cholesky(covariance + 1e-9 * np.eye(9))[chosen]
+    state = mean[chosen] + (factors @ generator.standard_normal((2000, 9, 1)))[..., 0]
+    for day in range(len(counts), len(counts) + HORIZON):
+        state = state @ step.T
+        state[:, :2] += np.transpose(spreads)[chosen] * generator.standard_normal((2000, 2))
+        rates = np.exp(np.minimum(state[:, 0] + state[:, 2 + day % 7], 25))
+        paths.append(generator.poisson(generator.gamma(shape[chosen], rates / shape[chosen])))
+    return np.transpose(paths)
+
+
+def daily() -> pd.DataFrame:
+    """Forecasts of 14 days from the 70 before, where the last fortnight had at least 14 cases."""
+    cuts = {
+        (name, number, cut): (counts[max(cut - 70, 0) : cut], counts[cut : cut + HORIZON])
+        for number, (name, counts, days) in enumerate(_daily_series())
+        for cut in days
+        if np.nansum(counts[max(cut - 14, 0) : cut]) >= 14
+    }
+    rows, generator = [], np.random.default_rng(0)
+    for key, draws in _forecasts({key: past for key, (past, _) in cuts.items()}, 1, HORIZON).items():
+        past, future = cuts[key]
+        naive, known = [naive_forecast(past.clip(0), lag, HORIZON, generator) for lag in (1, 7)], future >= 0
+        day, week = (weighted_interval_score(paths[:, known], future[known]).mean() for paths in naive)
+        for method, paths in (("popest", draws), ("trend filter", trend_filter(past, generator))):
+            paths, truth = paths[:, known], future[known]
+            score = weighted_interval_score(paths, truth).mean()
+            (low, high), total = (
+                np.quantile(paths, [0.025, 0.975], 0),
+                np.quantile(paths.sum(1), [0.025, 0.975]),
+            )
+            covered = {
+                "days_covered": np.mean((low <= truth) & (truth <= high)),
+                "totals_covered": total[0] <= truth.sum() <= total[1],
+            }
+            ratios = {"over_last_day": np.log(score / day), "over_last_week": np.log(score / week)}
+            rising = past[-7:].sum() > past[-14:-7].sum()
+            for part in (
+                "all",
+                "tuned on" if key[0] in TUNED_ON else "held out",
+                "rising" if rising else "falling",
+            ):
+                rows.append({"series": part, "method": method} | ratios | covered)
+    groups = pd.DataFrame(rows).groupby(["series", "method"])
+    table = groups.mean().assign(forecasts=groups.size())
+    return table.assign(**{name: np.exp(table[name]) for name in ("over_last_day", "over_last_week")})
+
+
+def hub() -> pd.DataFrame:
+    """One and two weeks ahead on the European hub's dates, but for those that France's negative week
+    touches.
+    """
+    cases, sent = read("hub_cases"), read("hub_forecasts")
+    series = {
+        location: rows.set_index("date")["cases"].astype(float)
+        for location, rows in cases.groupby("location")
+    }
+    sent = sent[(sent["location"] != "FR") | (sent["forecast_date"] == "2021-05-03")]
+    keys = list(sent.groupby(["location", "forecast_date"]).groups)
+    forecasts = _forecasts({key: series[key[0]][: key[1]].to_numpy() for key in keys}, 7, 2)
+    futures = {key: series[key[0]][key[1] :].to_numpy()[:2] for key in keys}
+    ours = np.mean([weighted_interval_score(draws, futures[key]) for key, draws in forecasts.items()])
+    misses = cases.set_index(["location", "date"])["cases"][
+        list(zip(sent["location"], sent["target_end_date"], strict=True))
+    ]
+    misses, levels = misses.to_numpy() - sent["predicted"], sent["quantile_level"]
+    theirs = (2 * np.maximum(levels * misses, (levels - 1) * misses)).groupby(sent["model"]).mean()
+    return pd.DataFrame({"mean_wis": {"popest": ours, **theirs}, "dates": len(forecasts)}).rename_axis(
+        "model"
+    )
+
+
+def flusight() -> pd.DataFrame:
+    """One to four weeks ahead for every state, from every third week, beside a flat baseline."""
+    table, cuts, generator = (
+        read("flusight_2022_23").sort_values("target_end_date"),
+        {},
+        np.random.default_rng(0),
+    )
+    for number, (state, rows) in enumerate(table[table["location_name"] != "US"].groupby("location_name")):
+        counts = rows["value_inc"].to_numpy(float)
+        cuts |= {
+            (state, cut): (counts[:cut], counts[cut : cut + 4])
+            for cut in range(4 + number % 3, 31, 3)
+            if counts[:cut].any()
+        }
     rows = []
-    for cut in (22, 36):
-        data = pd.concat(counts[:cut].assign(seed=seed) for seed, counts in whole.items())
-        result = epidemic.fit(data, by="seed", fix={"gamma": 0.2}, forecast=HORIZON, cumulative=False)
-        for seed, fit in result.groups.items():
-            cases = whole[int(seed)]["cases"].to_numpy()
-            row = {"cut_at_day": cut, "fits": str(seed) not in result.failures}
-            if row["fits"]:
-                forecast, final = fit.tables["forecast"], fit.details["outlook"]["final_size"]
-                future = cases[cut : cut + HORIZON]
-                row["forecast_coverage"] = (
-                    100 * ((forecast["lower"] <= future) & (future <= forecast["upper"])).mean()
-                )
-                row["final_size_coverage"] = 100 * (final["lower"] <= cases.sum() <= final["upper"])
-                row["final_size_ratio"] = final["estimate"] / cases.sum()
-            rows.append(row)
-    coverages = dict.fromkeys(("forecast_coverage", "final_size_coverage"), "mean")
-    yield (
-        pd.DataFrame(rows)
-        .groupby("cut_at_day")
-        .agg({"fits": "sum", **coverages, "final_size_ratio": "median"})
+    for key, draws in _forecasts({key: past for key, (past, _) in cuts.items()}, 7, 4).items():
+        (past, future), (low, high) = cuts[key], np.quantile(draws, [0.025, 0.975], 0)
+        scores = (
+            weighted_interval_score(paths, future).mean()
+            for paths in (draws, naive_forecast(past, 1, 4, generator))
+        )
+        rows.append([*scores, np.mean((low <= future) & (future <= high))])
+    ours, flat, covered = np.mean(rows, 0)
+    return pd.DataFrame(
+        [
+            {
+                "forecasts": len(rows),
+                "mean_wis": ours,
+                "baseline": flat,
+                "ratio": ours / flat,
+                "covered": covered,
+            }
+        ]
     )
 
 
 if __name__ == "__main__":
     use_compilation_cache()
-    for job in (real, simulated):
+    for job in (daily, hub, flusight):
         if job.__name__ in (sys.argv[1:] or [job.__name__]):
-            for table in job():
-                print(f"{job.__name__}\n{render_table(table)}\n", flush=True)
+            print(f"{job.__name__}\n{render_table(job())}\n", flush=True)

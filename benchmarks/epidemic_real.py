@@ -13,22 +13,28 @@ from popest_jax.results.text import render_table
 
 PLAIN = {"noise": "multinomial", "calibration": False}
 PAPER = {"fix": {"gamma": 1 / 6}, "prior": {"beta": "Gamma(0.2, 0.2)", "rho": "Uniform(0, 1)"}, **PLAIN}
-SERIES = (
-    "plague_eyam_1666",
-    "flu_baltimore_1918",
-    "h1n1_wsu_2009",
-    "sars_hong_kong_2003",
-    "smallpox_abakaliki_1967",
-    "measles_hagelloch_1861_linelist",
-    "ebola_kikwit_1995",
-)
-GROUPED = {
-    "ebola_drc_2018": "wave",
-    "ebola_drc_2018_linelist": "wave",
-    "covid_china_53_cities": "region",
-    "covid_china_53_cities_smoothed": "region",
+SERIES = {
+    **{
+        name: {}
+        for name in ("plague_eyam_1666", "flu_baltimore_1918", "h1n1_wsu_2009", "sars_hong_kong_2003")
+    },
+    **{
+        name: {}
+        for name in ("smallpox_abakaliki_1967", "measles_hagelloch_1861_linelist", "ebola_kikwit_1995")
+    },
+    **{
+        name: {}
+        for name in ("covid_italy", "covid_england", "ebola_sierra_leone_2014", "mers_korea_2015_linelist")
+    },
+    **{name: {"gaps": "unreported"} for name in ("zika_girardot_2015", "zika_san_andres_2015")},
+    **{name: {"by": "wave"} for name in ("ebola_drc_2018", "ebola_drc_2018_linelist")},
+    **{name: {"by": "region"} for name in ("covid_china_53_cities", "covid_china_53_cities_smoothed")},
+    "covid_europe_2020": {"by": "country"},
+    "hub_cases": {"by": "location"},
+    "flusight_2022_23": {"by": "location_name", "cases_column": "value_inc"},
+    "sars_canada_2003": {"cases_column": "cases_healthcare", "imported_column": "cases_travel"},
+    "flu_boarding_school_1978": {"cases_column": "in_bed", "prevalence": True},
 }
-POPULATIONS = {"plague_eyam_1666": 254, "h1n1_wsu_2009": 18_234}
 
 
 def read(name: str) -> pd.DataFrame:
@@ -73,8 +79,8 @@ def published() -> Iterator[pd.DataFrame]:
         fits = {
             "onsets and removals, plain": epidemic.fit(cases, **PLAIN),
             "onsets and removals": epidemic.fit(cases),
-            "counts, published gamma": epidemic.fit(days, fix={"gamma": gamma}),
-            "counts alone": epidemic.fit(days),
+            "counts, published gamma": epidemic.fit(days, fix={"gamma": gamma}, transmission="constant"),
+            "counts alone": epidemic.fit(days, transmission="constant"),
         }
         for label, fit in fits.items():
             rates = {name: fit.estimates[name].estimate for name in ("beta", "gamma")}
@@ -88,21 +94,17 @@ def _mixing(name: str, result: Result) -> dict[str, object]:
         "series": name,
         "converged": len(fits),
         "failed": len(result.failures),
-        "largest_r_hat": result.summary()["r_hat"].max(),
         "smallest_ess": result.summary()["ess"].min(),
-        "retried": sum(fit.details["sampler"]["thinning"] > 1 for fit in fits),
+        "most_rounds": max(fit.details["sampler"]["rounds"] for fit in fits),
         "misfit": sum(fit.details["misfit"] for fit in fits),
         "prior_decides_R0": sum("R0" in fit.details["decided_by_prior"] for fit in fits),
     }
 
 
 def convergence() -> Iterator[pd.DataFrame]:
-    rows = [_mixing(name, epidemic.fit(read(name), by=GROUPED.get(name))) for name in (*SERIES, *GROUPED)]
-    rows += [
-        _mixing(f"{name}, N given", epidemic.fit(read(name), population=size))
-        for name, size in POPULATIONS.items()
-    ]
-    yield pd.DataFrame(rows)
+    yield pd.DataFrame(
+        [_mixing(name, epidemic.fit(read(name), **options)) for name, options in SERIES.items()]
+    )
 
 
 if __name__ == "__main__":

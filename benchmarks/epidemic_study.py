@@ -1,6 +1,7 @@
 """Do the intervals cover? `python -m benchmarks.epidemic_study [--replicates N] [--store FILE] [DESIGN ...]`
 
-Each replicate is an exact stochastic epidemic, fitted by the default method and by the paper's. With
+Each replicate is an exact stochastic epidemic, fitted by the default method, under constant transmission and
+by the paper's method. With
 `--store` finished replicates are kept, and a second run goes on from them.
 """
 
@@ -17,10 +18,10 @@ import pandas as pd
 
 from popest_jax import PopestError, epidemic
 from popest_jax.cli.common import use_compilation_cache
-from popest_jax.epidemic.estimation import estimate
-from popest_jax.epidemic.reading import Layout, series_reader
-from popest_jax.epidemic.settings import checked_settings
-from popest_jax.epidemic.specification import build_target
+from popest_jax.epidemic.data.layout import Layout
+from popest_jax.epidemic.data.reading import series_reader
+from popest_jax.epidemic.fitting.pipeline import estimate, prepare
+from popest_jax.epidemic.options import checked_options
 from popest_jax.inference.wald import normal_quantile
 from popest_jax.results import Estimate
 from popest_jax.results.text import render_table
@@ -30,8 +31,7 @@ from popest_jax.tables import read_table
 INTERVALS = 50
 # An epidemic that infects less than this share died out early, and nobody would fit a curve to it.
 TAKE_OFF = 0.05
-# Fewer draws than the default, which changes the Monte Carlo error of an interval and nothing else.
-SAMPLING = {"chains": 2, "draws": 600}
+METHODS = {"default": {}, "constant": {"transmission": "constant"}, "mle": {"method": "mle"}}
 PLAIN = {"noise": "multinomial", "calibration": False, "method": "mle"}
 _DEFAULTS = {name: value.default for name, value in inspect.signature(epidemic.fit).parameters.items()}
 
@@ -87,13 +87,13 @@ FURTHER_DESIGNS = {
 def estimates_only(data: pd.DataFrame, options: Mapping[str, Any]) -> Mapping[str, Estimate]:
     """The estimates of `epidemic.fit`, without the time spent on its forecast and checks."""
     given = _DEFAULTS | dict(options)
-    settings = dataclasses.replace(checked_settings(given), alone=False, leading=False)
+    settings = dataclasses.replace(checked_options(given), alone=False, leading=False)
     layout = Layout(
         population=given["population"], end=given["end"], cumulative=False if "cases" in data else None
     )
     try:
-        series = series_reader(read_table(data), layout, ())(np.arange(len(data)))
-        found = estimate(build_target(series, settings.models[0], settings)[0], series, settings)
+        series = series_reader(read_table(data), layout).series(np.arange(len(data)))
+        found = estimate(*prepare(series, settings.models[0], settings), settings)[0]
     except PopestError:
         return {}
     return {} if found.problem else found.estimates
@@ -112,7 +112,7 @@ def replicate(name: str, index: int, methods: list[str]) -> Iterator[dict[str, A
         pair for pair in outbreaks if pair[1].truth["infections"] > TAKE_OFF * process["population"]
     )
     for method in methods:
-        data, options = outbreak.data, told | (SAMPLING if method == "default" else PLAIN) | {"seed": seed}
+        data, options = outbreak.data, told | METHODS.get(method, PLAIN) | {"seed": seed}
         if method == "plain, DSA data":
             clean = process | {"reporting": 1, "cv": 0}
             data = epidemic.simulate(intervals=INTERVALS, seed=seed, process="dsa", **clean).data
@@ -160,7 +160,9 @@ def main() -> None:
     )
     parser.add_argument("--replicates", type=int, default=500)
     parser.add_argument(
-        "--methods", nargs="+", default=["default", "plain", "plain, DSA data", "plain, imputed times"]
+        "--methods",
+        nargs="+",
+        default=["default", "constant", "plain", "plain, DSA data", "plain, imputed times"],
     )
     parser.add_argument("--store", type=Path)
     arguments = parser.parse_args()

@@ -1,8 +1,8 @@
-"""Transmission, from case counts: dynamical survival analysis with calibrated intervals."""
+"""Transmission, from case counts: R now, a nowcast and forecasts, by dynamical survival analysis."""
 
 from popest_jax.epidemic.api import fit
-from popest_jax.epidemic.dynamics import Dynamics
-from popest_jax.epidemic.likelihood import Model, Observations
-from popest_jax.epidemic.simulation import simulate
+from popest_jax.epidemic.models.base import Dynamics, Parameter
+from popest_jax.epidemic.simulate import simulate
+from popest_jax.epidemic.solvers.likelihood import Model, Observations
 
-__all__ = ["Dynamics", "Model", "Observations", "fit", "simulate"]
+__all__ = ["Dynamics", "Model", "Observations", "Parameter", "fit", "simulate"]

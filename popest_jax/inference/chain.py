@@ -110,7 +110,8 @@ def lowered(log_density: LogDensity, data: Any, tuning: Tuning, *, fused: bool =
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _compiled(log_density: LogDensity, fused: bool, *arguments: Any) -> Any:
-    return one_kernel(partial(_turns, log_density), fused)(*arguments)
+    turns = partial(_turns, log_density)
+    return (one_kernel(turns) if fused else turns)(*arguments)
 
 
 def _turns(

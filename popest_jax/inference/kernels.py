@@ -2,27 +2,42 @@
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from popest_jax.runtime import platform
 
 Output = TypeVar("Output")
 
+_PAYS = jax.__version_info__[:2] == (0, 10)  # Later releases are as fast without it.
 _NEXT_TO_NOTHING = -1.234567e-307
+_LIBRARY_SUM = 4096  # XLA hands a sum of this many terms to a library, which a kernel cannot call.
+_PLAIN_OPERATIONS = frozenset(
+    """
+    abs add add_any and asinh atan bitcast_convert_type broadcast_in_dim ceil clamp closed_call concatenate
+    cond convert_element_type copy cos custom_jvp_call custom_vmap_call digamma div dynamic_slice
+    dynamic_update_slice eq erf erfc exp expm1 floor gather ge gt integer_pow iota is_finite jit le lgamma
+    log log1p logistic lt max maybe_set min mul ne neg nonbatchable not optimization_barrier or pad
+    population_count pow random_bits random_fold_in random_split random_unwrap random_wrap rem reshape rev
+    rsqrt scan select_if_vmap select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice
+    split sqrt square squeeze stack stop_gradient sub tanh transpose unstack unvmap_any unvmap_max while
+    xla_metadata_value xor
+    """.split()  # noqa: SIM905
+)
 
 
-def one_kernel(function: Callable[..., Output], wanted: bool = True) -> Callable[..., Output]:
+def one_kernel(function: Callable[..., Output]) -> Callable[..., Output]:
     """Have XLA's CPU compiler emit `function` as one machine-code routine, as it does for tiny loops.
 
-    The function must not scatter, sort, factorise a matrix, call back to Python, or sum 4,096 terms or
-    more in one reduction.
+    That leans on an internal attribute, so it is done only on the release of JAX where it pays, and only to
+    a function whose every operation is known to allow it.
     """
-    if not wanted or platform() != "cpu":
+    if not _PAYS or platform() != "cpu":
         return function
 
     def tagged(*arguments: Any) -> Output:
@@ -40,15 +55,35 @@ def one_kernel(function: Callable[..., Output], wanted: bool = True) -> Callable
             output = function(*structure.unflatten(restored))
             return jax.tree.map(lambda leaf: leaf + jnp.asarray(zero, leaf.dtype), output)
 
-        output = jax.jit(kernel)(jax.lax.optimization_barrier([leaf for leaf in leaves if np.size(leaf)]))
-        return set_xla_metadata(output, xla_cpu_small_call="true", inlineable="false")  # pyright: ignore[reportReturnType]
+        compiled, passed = (
+            jax.jit(kernel),
+            jax.lax.optimization_barrier([leaf for leaf in leaves if np.size(leaf)]),
+        )
+        output = compiled(passed)
+        if not _can_be_one(compiled.trace(passed).jaxpr.jaxpr):
+            return output
+        return cast(Output, set_xla_metadata(output, xla_cpu_small_call="true", inlineable="false"))
 
     return tagged
 
 
-def transformable_kernel(function: Callable[..., Output], wanted: bool = True) -> Callable[..., Output]:
+def _can_be_one(jaxpr: Jaxpr) -> bool:
+    for equation in jaxpr.eqns:
+        name, sizes = equation.primitive.name, [getattr(part.aval, "size", 1) for part in equation.invars]
+        if name.startswith(("reduce", "dot_general", "arg", "cum")):
+            allowed = max(sizes) < _LIBRARY_SUM
+        elif name.startswith("scatter"):
+            allowed = sizes[1] == 1  # XLA turns a scatter to one place into a plain update.
+        else:
+            allowed = name in _PLAIN_OPERATIONS
+        if not (allowed and all(map(_can_be_one, jaxprs_in_params(equation.params)))):
+            return False
+    return True
+
+
+def transformable_kernel(function: Callable[..., Output]) -> Callable[..., Output]:
     """`one_kernel` that falls back to plain code under `vmap` and `jvp`, which can bring in scatters."""
-    batchable = jax.custom_batching.custom_vmap(one_kernel(function, wanted))
+    batchable = jax.custom_batching.custom_vmap(one_kernel(function))
 
     @batchable.def_vmap
     def _batched(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
@@ -67,7 +102,6 @@ def map_rows(
     data: Any,
     *,
     batch: int,
-    fused: bool,
     keep: Collection[str] | None = None,
 ) -> dict[str, np.ndarray]:
     """Stack `function(row, data)` over any number of rows, with one compiled program.
@@ -79,14 +113,14 @@ def map_rows(
         count = min(batch, total - first)
         chosen = np.minimum(np.arange(first, first + batch), total - 1)
         found = _map_batch(
-            function, fused, jax.tree.map(partial(np.take, indices=chosen, axis=0), rows), data, count
+            function, jax.tree.map(partial(np.take, indices=chosen, axis=0), rows), data, count
         )
         pieces.append({name: np.asarray(found[name])[:count] for name in keep or found})
     return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _map_batch(function: Callable[[Any, Any], Any], fused: bool, rows: Any, data: Any, count: int) -> Any:
+@partial(jax.jit, static_argnums=0)
+def _map_batch(function: Callable[[Any, Any], Any], rows: Any, data: Any, count: int) -> Any:
     def loop(rows: Any, data: Any, count: Any) -> Any:
         @jax.jit
         def one(index: Any) -> Any:
@@ -102,4 +136,4 @@ def _map_batch(function: Callable[[Any, Any], Any], fused: bool, rows: Any, data
         )
         return jax.lax.fori_loop(zero, count.astype(jnp.int32), store, blank)
 
-    return one_kernel(loop, fused)(rows, data, jnp.asarray(count))
+    return one_kernel(loop)(rows, data, jnp.asarray(count))

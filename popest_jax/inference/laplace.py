@@ -37,7 +37,7 @@ def neighbours(point: Any, size: int | None = None) -> Float[Any, "neighbour par
     return point + np.vstack([np.zeros(len(point)), steps, -steps])
 
 
-def slopes(values: Float[Any, "neighbour *shape"]) -> Float[Any, "*shape parameter"]:
+def jacobian(values: Float[Any, "neighbour *shape"]) -> Float[Any, "*shape parameter"]:
     """Central differences of values at `neighbours`. Compiling exact derivatives would take far longer."""
     half = len(values) // 2
     differences = (values[1 : half + 1] - values[half + 1 :]) / (2 * _DIFFERENCE)
@@ -68,8 +68,8 @@ def _climb(
         return jax.lax.map(lambda point: jax.value_and_grad(log_density)(point, data), points)
 
     def objective(point: Array) -> Evaluation:
-        values, gradients = one_kernel(around, fused)(neighbours(point), data)
-        hessian = slopes(gradients)
+        values, gradients = (one_kernel(around) if fused else around)(neighbours(point), data)
+        hessian = jacobian(gradients)
         return Evaluation(values[0], gradients[0], -(hessian + hessian.T) / 2)
 
     search = maximize(

@@ -2,6 +2,7 @@
 
 import calendar
 import datetime
+import functools
 import re
 
 import numpy as np
@@ -12,7 +13,7 @@ from popest_jax.tables.numbers import narrowed
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 
-_MONTHS = {
+MONTHS = {
     spelling: number
     for number, name in enumerate(
         "january february march april may june july august september october november december".split(),  # noqa: SIM905
@@ -21,8 +22,11 @@ _MONTHS = {
     for spelling in (name, name[:3], name[:4])
 }
 _WEEKDAY = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*\b")
-_CLOCK = re.compile(r"[ t:]+(\d{1,2}):(\d\d)(?::(\d\d(?:\.\d+)?))?\s*([ap]m)?\s*(?:z|utc|[-+]\d\d:?\d\d)?$")
-_ISO_WEEK = re.compile(r"(\d{4})-?w(\d{1,2})")
+_CLOCK = re.compile(
+    r"[ t:]+(\d{1,2}):(\d\d)(?::(\d\d(?:\.\d+)?))?\s*([ap]m)?\s*(?:z|utc|[-+]\d\d(?::?\d\d)?)?$"
+)
+_ISO_DAY = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_ISO_WEEK = re.compile(r"(\d{4})[- ]?w(\d{1,2})")
 _UNITS = re.compile("[年月日년월일]")
 _COMPACT = re.compile(r"(\d{4})(\d\d)(\d\d)")
 
@@ -33,6 +37,7 @@ def parse_dates(spellings: pd.Index, order: str) -> Shaped[np.ndarray, " spellin
     return np.array([_parse(text, order) for text in texts], dtype="datetime64[s]")
 
 
+@functools.lru_cache(2**18)
 def _parse(text: str, order: str) -> datetime.datetime | None:
     seconds = 0.0
     if clock := _CLOCK.search(text):
@@ -40,6 +45,8 @@ def _parse(text: str, order: str) -> datetime.datetime | None:
         seconds = 3600 * hour + 60 * int(clock[2]) + float(clock[3] or 0)
         text = text[: clock.start()]
     try:
+        if _ISO_DAY.fullmatch(text):
+            return datetime.datetime.fromisoformat(text) + datetime.timedelta(seconds=seconds)
         if week := _ISO_WEEK.fullmatch(text):
             # A count covers the interval that ends at its date, so a week stands for its last day.
             return datetime.datetime.fromisocalendar(int(week[1]), int(week[2]), calendar.SUNDAY + 1)
@@ -55,9 +62,9 @@ def _calendar_day(text: str, order: str) -> datetime.datetime:
     first, second, third = parts
     if first.isdigit() and len(first) == 4:
         order = "ymd"
-    elif first in _MONTHS:
+    elif first in MONTHS:
         order = "mdy"
-    elif second in _MONTHS:
+    elif second in MONTHS:
         order = "dmy"
     fields = dict(zip(order, (first, second, third), strict=True))
     if len(fields["y"]) not in (2, 4):
@@ -65,4 +72,4 @@ def _calendar_day(text: str, order: str) -> datetime.datetime:
     year = int(fields["y"])
     if len(fields["y"]) == 2:
         year += 1900 if year >= 69 else 2000  # The POSIX rule.
-    return datetime.datetime(year, _MONTHS.get(fields["m"]) or int(fields["m"]), int(fields["d"]))
+    return datetime.datetime(year, MONTHS.get(fields["m"]) or int(fields["m"]), int(fields["d"]))

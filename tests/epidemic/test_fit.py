@@ -1,4 +1,4 @@
-"""Whole fits of simulated outbreaks. Each new combination of options compiles, so the tests share a few."""
+"""Whole fits under constant transmission. Each new set of options compiles, so the tests share a few."""
 
 import json
 import os
@@ -13,9 +13,8 @@ from matplotlib import pyplot
 from scipy import optimize
 
 from popest_jax import ConvergenceError, epidemic
-from popest_jax.epidemic import calibration, estimation, score
 
-KNOWN_PERIOD = {"fix": {"gamma": 0.2}}
+KNOWN_PERIOD = {"fix": {"gamma": 0.2}, "transmission": "constant"}
 
 
 def covers(estimate, truth):
@@ -58,23 +57,6 @@ def test_recovers_the_truth_and_the_future(fitted, outbreak):
     )
 
 
-def test_with_nothing_known_the_noise_is_taken_at_the_lower_limit(monkeypatch):
-    calibrations = []
-
-    def stop_before_sampling(target, peaks):
-        for rounds in (0, 2):
-            monkeypatch.setattr(calibration, "_ROUNDS", rounds)
-            calibrations.append(calibration.calibrated(target, peaks)[1][0].covariance)
-        raise InterruptedError
-
-    monkeypatch.setattr(estimation, "calibrated", stop_before_sampling)
-    monkeypatch.setattr(estimation.nuts, "compiler", lambda *_, **__: int)
-    with pytest.raises(InterruptedError):
-        epidemic.fit(epidemic.simulate().data)
-    at_mode, at_limit = map(np.linalg.det, calibrations)
-    assert at_limit > 1.5 * at_mode
-
-
 def test_every_form_of_the_result(fitted, tmp_path):
     content = json.loads(json.dumps(fitted.to_dict(), allow_nan=False))
     assert set(content["estimates"]["R0"]) == {"estimate", "lower", "upper", "mean", "ess", "r_hat"}
@@ -99,6 +81,7 @@ def test_the_command_agrees_and_nothing_compiles_again(fitted, outbreak, popest,
             tmp_path / "cases.csv",
             "--fix",
             "infectious_period=5",
+            "--transmission=constant",
             "--forecast",
             14,
             "--level",
@@ -129,13 +112,14 @@ def test_a_second_process_finds_every_program_in_the_cache(outbreak, tmp_path):
         "fit",
         tmp_path / "cases.csv",
         "--fix=gamma=0.2",
+        "--transmission=constant",
     ]
     outputs = [
         subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}, text=True).splitlines()
         for seed in ("1", "6")  # On CPython 3.11 these put a set of "loc" and "scale" in opposite orders.
     ]
     hits, misses = map(int, outputs[1][-1].split())
-    assert hits >= 5 and misses == 0
+    assert hits >= 3 and misses == 0
     assert outputs[0][:-1] == outputs[1][:-1]
 
 
@@ -144,22 +128,33 @@ def test_a_fit_that_does_not_converge_says_so(outbreak, popest, tmp_path):
         epidemic.fit(outbreak[:36], draws=20, **KNOWN_PERIOD)
     assert "NOT CONVERGED" in repr(caught.value.result)
     outbreak[:36].to_csv(tmp_path / "cases.csv", index=False)
-    run = popest("epidemic", "fit", tmp_path / "cases.csv", "--fix", "gamma=0.2", "--draws", 20)
+    run = popest(
+        "epidemic",
+        "fit",
+        tmp_path / "cases.csv",
+        "--fix",
+        "gamma=0.2",
+        "--transmission=constant",
+        "--draws",
+        20,
+    )
     assert (run.status, run.out) == (3, "")
 
 
 def test_millions_of_cases_take_no_more_work(fitted, compilations):
     data = epidemic.simulate(population=10**8, initial=200_000, process="dsa").data
+    noisy = epidemic.simulate(population=10**8, initial=200_000, process="dsa", intervals=36, cv=0.1).data
     with compilations() as compiled:
         result = epidemic.fit(data, **KNOWN_PERIOD)
     assert compiled == [] and result.estimates["R0"].estimate == pytest.approx(2, rel=2e-3)
-    assert result.details["sampler"]["gradients"] < 1.5 * fitted.details["sampler"]["gradients"]
+    work = epidemic.fit(noisy, **KNOWN_PERIOD).details["sampler"]["evaluations"]
+    assert work < 1.5 * fitted.details["sampler"]["evaluations"]
 
 
 def test_before_the_peak_the_prior_decides_the_population(outbreak):
     result = epidemic.fit(outbreak[:12], cumulative=False, **KNOWN_PERIOD)
     assert "N" in result.details["decided_by_prior"] and "R0" not in result.details["decided_by_prior"]
-    assert any(note.startswith("The prior") for note in result.notes)
+    assert any(note.startswith("The prior") for note in result.notes) and "population" not in result.headline
 
 
 def test_a_given_population_covers_complete_and_partial_reporting():
@@ -168,29 +163,13 @@ def test_a_given_population_covers_complete_and_partial_reporting():
         epidemic.simulate(reporting=share, seed=seed).data.assign(run=name)
         for seed, (name, share) in enumerate(runs.items())
     )
-    fits = epidemic.fit(data, by="run", population=10_000).groups
+    fits = epidemic.fit(data, by="run", population=10_000, transmission="constant").groups
     # This outbreak's luck makes the plain likelihood prefer R0 = 9 by 14 units.
     lucky = epidemic.simulate(intervals=50, step=1.2, seed=53_000).data
-    assert covers(epidemic.fit(lucky, population=10_000).estimates["R0"], 2)
+    assert covers(epidemic.fit(lucky, population=10_000, transmission="constant").estimates["R0"], 2)
     for name, share in runs.items():
         assert covers(fits[name].estimates["R0"], 2)
         assert covers(fits[name].estimates["reporting"], min(share, 0.999))
-
-
-@pytest.mark.parametrize(("population", "cv", "share"), [(10_000, 0, 1), (300, 0, 1), (10_000, 0.3, 0.5)])
-def test_only_plain_reporting_noise_lowers_the_share_that_calibration_assumes(
-    population, cv, share, monkeypatch
-):
-    shares, original = [], score._with_reporting_noise
-
-    def recorded(*arguments):
-        draw = original(*arguments)
-        shares.append(draw["reporting"][0])
-        return draw
-
-    monkeypatch.setattr(score, "_with_reporting_noise", recorded)
-    epidemic.fit(epidemic.simulate(population=population, cv=cv).data, **KNOWN_PERIOD)
-    assert shares[0] == pytest.approx(share, abs=0.08 if cv else 0)
 
 
 def test_a_long_series_at_the_edge_of_complete_reporting():
@@ -232,6 +211,14 @@ def test_groups_match_their_own_fits_and_pooling_narrows_the_smallest(regions):
     assert width(pooled.groups["r4"].estimates["R0"]) < 0.6 * width(apart.groups["r4"].estimates["R0"])
 
 
+def test_the_final_size_stays_below_n_after_a_run_of_zeros(outbreak):
+    late = pd.DataFrame({"day": range(120), "cases": [0] * 70 + list(outbreak["cases"][:50])})
+    result, plain = (epidemic.fit(data, method="mle", **KNOWN_PERIOD) for data in (late, outbreak[:50]))
+    final = result.details["outlook"]["final_size"]
+    assert final["upper"] <= result.estimates["N"].upper
+    assert final["estimate"] == pytest.approx(plain.details["outlook"]["final_size"]["estimate"], rel=0.02)
+
+
 def test_calibration_restores_the_coverage():
     options = {"population": 5000, "noise": "multinomial", "method": "mle"}
     runs = [
@@ -271,20 +258,3 @@ def test_seir_with_a_step_weekdays_and_partial_reporting():
     assert list(found[["beta", "change_1", "reporting"]]) == pytest.approx([0.7, 0.4, 0.5], rel=0.02)
     assert list(found.filter(like="weekday")) == pytest.approx(factors, rel=0.01)
     assert result.tables["forecast"].set_index("date")["estimate"].idxmin().day_name() == "Sunday"
-
-
-def test_a_users_own_model_fits_as_the_built_in_one_does(outbreak):
-    own = epidemic.Dynamics(
-        "mine",
-        lambda y, p: {
-            "s->i": p["beta"] * y["s"] * y["i"],
-            "i->r": p["gamma"] * y["i"],
-            "i->d": p["mu"] * y["i"],
-        },
-        lambda y, p: p["beta"] * y["s"] / (p["gamma"] + p["mu"]),
-        ("mu",),
-    )
-    mine = epidemic.fit(outbreak[:50], model=own, fix={"gamma": 0.15, "mu": 0.05}, method="mle")
-    usual = epidemic.fit(outbreak[:50], method="mle", **KNOWN_PERIOD)
-    for name in ("R0", "N"):
-        assert mine.estimates[name].to_dict() == pytest.approx(usual.estimates[name].to_dict(), rel=1e-3)

@@ -1,6 +1,5 @@
 """The fast likelihood beside a slow and plain one, on SciPy's solver and SciPy's densities."""
 
-import dataclasses
 from itertools import pairwise
 
 import jax
@@ -12,9 +11,10 @@ from numpyro.infer import MCMC, NUTS
 from scipy import integrate, special, stats
 
 from popest_jax import InputError
-from popest_jax.epidemic import Dynamics, Model, Observations, densities
-from popest_jax.epidemic.dynamics import MODELS
-from popest_jax.epidemic.solver import solve
+from popest_jax.epidemic import Dynamics, Model, Observations
+from popest_jax.epidemic.models import MODELS
+from popest_jax.epidemic.solvers import densities
+from popest_jax.epidemic.solvers.stepper import solve
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -186,14 +186,42 @@ def test_works_under_the_callers_transformations():
     assert jax.jit(jax.hessian(of_beta))(2.0) == pytest.approx((slopes[2] - slopes[0]) / 2e-4, rel=1e-5)
 
 
-def test_one_kernel_changes_no_result():
-    # Only the built-in models are compiled as one kernel, so a renamed copy runs plain.
-    plain = dataclasses.replace(MODELS["sir"], name="copy")
-    data = Observations.from_counts(EDGES, COUNTS, population=200)
-    fused, unfused = (
-        jax.tree.leaves(value_and_gradient(Model(kind), PARAMS, data)) for kind in ("sir", plain)
+@pytest.mark.parametrize(("kind", "more"), [("seir", {"sigma": 1.5, "change_1": 0.6})])
+def test_the_stepper_gives_the_plain_solvers_numbers(kind, more):
+    data = Observations.from_counts(EDGES, COUNTS * [1, 1, np.nan, 1, 1, 1, 1], population=200, changes=[2.5])
+    fast, plain = (
+        jax.tree.leaves(value_and_gradient(Model(kind, solver=solver), PARAMS | more, data))
+        for solver in ("stepper", "plain")
     )
-    assert np.array(fused) == pytest.approx(np.array(unfused), rel=1e-10)
+    assert np.array(fast) == pytest.approx(np.array(plain), rel=2e-5)
+
+
+def test_flows_may_depend_on_time_and_hold_any_operation():
+    class Fading(Dynamics):
+        def flows(self, y, p):
+            # A sort cannot be part of one kernel.
+            rate = jnp.sort(jnp.array([p["beta"] * jnp.exp(-0.1 * p["time"]), 0.0]))[1]
+            return {"s->i": rate * y["s"] * y["i"], "i->": p["gamma"] * y["i"]}
+
+        def reproduction(self, y, p):
+            return p["beta"] * jnp.exp(-0.1 * p["time"]) * y["s"] / p["gamma"]
+
+    def field(time, y):
+        infections = 2 * np.exp(-0.1 * time) * y[0] * y[1]
+        return [-infections, infections - 0.9 * y[1]]
+
+    s = integrate.solve_ivp(field, (0, 7), [1, 0.02], t_eval=EDGES, rtol=1e-11, atol=1e-13).y[0]
+    value = Model(Fading()).log_likelihood(PARAMS, Observations.from_counts(EDGES, COUNTS))
+    assert value == pytest.approx(COUNTS @ np.log(-np.diff(s) / (1 - s[-1])), rel=1e-6)
+
+
+def test_a_suppressed_count_has_the_probability_of_its_range():
+    low, high, mean = np.array([0.0, 1, 7, 0]), np.array([4.0, 9, 7, 99]), np.array([3.0, 12, 5, 120])
+    found, centre, _ = densities.negative_binomial_range(low, high, mean, 0.3)
+    counts = stats.nbinom(0.3**-2, 1 / (1 + mean * 0.09))
+    expected = np.log(counts.cdf(high) - counts.cdf(low - 1))
+    assert np.asarray(found) - special.gammaln(low + 1) == pytest.approx(expected, abs=3e-3)
+    assert centre[2] == pytest.approx(7) and 2 < centre[0] < 3
 
 
 def test_compiles_with_constant_inputs_unused_outputs_and_inside_numpyro():

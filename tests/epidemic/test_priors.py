@@ -12,10 +12,14 @@ from numpyro import distributions
 from scipy import stats
 
 from popest_jax import InputError, PopestError, epidemic
-from popest_jax.epidemic.priors import FAMILIES, parse_distribution, prior_from
-from popest_jax.epidemic.series import Series
-from popest_jax.epidemic.settings import checked_settings
-from popest_jax.epidemic.specification import build_target
+from popest_jax.epidemic.data.series import Series
+from popest_jax.epidemic.fitting.curve.problem import build_target
+from popest_jax.epidemic.fitting.parameters import Stated
+from popest_jax.epidemic.fitting.pipeline import prepare
+from popest_jax.epidemic.fitting.priors import prior_from
+from popest_jax.epidemic.fitting.quantile_tables import NORMAL_GRID, log_quantiles
+from popest_jax.epidemic.options import checked_options
+from popest_jax.epidemic.parsing import FAMILIES, parse_distribution
 from popest_jax.inference.kernels import one_kernel
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -56,6 +60,24 @@ def test_bad_priors_name_the_cause(text, message):
         prior_from(parse_distribution(text), "beta")
 
 
+@pytest.mark.parametrize(
+    ("stated", "exact"),
+    [
+        (Stated("beta", "LogNormal(0.7, 1)"), stats.lognorm(1, scale=np.exp(0.7))),
+        (Stated("beta", "Exponential(3)"), stats.expon(scale=1 / 3)),
+        (Stated("beta", "HalfNormal(2)", low=1.0), stats.truncnorm(0.5, np.inf, scale=2)),
+        (Stated("beta", "Kumaraswamy(0.5, 1)", high=1.0), stats.beta(0.5, 1)),
+        (Stated("N", "10 + LogLogistic(3, 0.5)"), stats.fisk(2, 10, np.exp(3))),
+        (Stated("beta", "Gamma(2, 4)"), stats.gamma(2, scale=0.25)),
+        (Stated("gamma", "Gamma(3, 2)", reciprocal=True), stats.invgamma(3, scale=2)),
+    ],
+)
+def test_a_prior_as_a_table_of_quantiles(stated, exact):
+    central = np.abs(NORMAL_GRID) < 3.5
+    expected = exact.ppf(stats.norm.cdf(NORMAL_GRID[central]))
+    assert np.exp(log_quantiles(stated))[central] == pytest.approx(expected, rel=5e-3)
+
+
 def test_every_family_compiles_into_one_kernel():
     single = ("Chi2", "Exponential", "HalfCauchy", "HalfNormal")
     texts = [f"{name}({'1' if name in single else '0.5, 2'})" for name in FAMILIES]
@@ -65,7 +87,6 @@ def test_every_family_compiles_into_one_kernel():
         "TruncatedNormal(high=3)",
     ]
     priors = [prior_from(parse_distribution(text), "beta") for text in texts]
-    assert all(prior.familiar for prior in priors)
 
     def slopes(value, priors):
         return jax.grad(lambda value: sum(prior.log_density(value) for prior in priors))(value)
@@ -93,7 +114,7 @@ def test_any_text_gives_a_proper_prior_or_our_own_error(text):
 @given(st.lists(st.text("betagm R0=/.1-", max_size=12), max_size=2))
 def test_any_fix_gives_positive_values_or_our_own_error(texts):
     try:
-        settings = checked_settings(DEFAULTS | {"fix": texts})
+        settings = checked_options(DEFAULTS | {"fix": texts})
     except PopestError:
         return
     assert all(value > 0 for value in settings.fixed.values())
@@ -120,6 +141,15 @@ def test_any_fix_gives_positive_values_or_our_own_error(texts):
         ({"change": "2020-01-01"}, "must be a number"),
         ({"forecast": 10**6}, "--forecast"),
         ({"draws": 10**9}, "--draws"),
+        ({"method": "mle", "transmission": "drifting"}, "--method nuts"),
+        ({"method": "mle", "delay": "3,1"}, "--method nuts"),
+        ({"generation_time": "5"}, "mean and a standard deviation"),
+        ({"generation_time": "5,2", "fix": "infectious_period=5"}, "set by --generation-time"),
+        ({"transmission": "constant", "fix": "drift=0.1"}, "--transmission drifting"),
+        ({"stream": "deaths"}, "COLUMN=MEAN,SD"),
+        ({"stream": "deaths=20,8"}, "Unknown column"),
+        ({"scheduler": "tcp://127.0.0.1:1"}, "--by"),
+        ({"cumulative": "perhaps"}, "True or False"),
     ],
 )
 def test_options_that_cannot_apply_are_refused(options, message):
@@ -138,9 +168,9 @@ def test_options_that_cannot_apply_are_refused(options, message):
     ],
 )
 def test_the_coordinates_invert_and_carry_the_right_jacobian(options):
-    settings = checked_settings(DEFAULTS | options)
+    settings = checked_options(DEFAULTS | options | {"transmission": "constant", "calibration": False})
     series = Series(np.arange(21.0), np.full(20, 9.0), 0.0, 1.0, False, population=options.get("population"))
-    coordinates = build_target(series, settings.models[0], settings)[0].coordinates
+    coordinates = build_target(*prepare(series, settings.models[0], settings), settings).coordinates
 
     def logs_of(position):
         logs, jacobian = coordinates.unfold(position)

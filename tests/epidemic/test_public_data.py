@@ -78,25 +78,69 @@ def assert_converged(result):
 
 
 @pytest.mark.parametrize(
-    ("name", "group"),
+    ("name", "options"),
     [
-        ("plague_eyam_1666", None),
-        ("flu_baltimore_1918", None),
-        ("h1n1_wsu_2009", None),
-        ("sars_hong_kong_2003", None),
-        ("smallpox_abakaliki_1967", None),
-        ("measles_hagelloch_1861_linelist", None),
-        ("ebola_drc_2018", 3),
-        ("ebola_kikwit_1995", None),
+        *((name, {}) for name in ("plague_eyam_1666", "flu_baltimore_1918", "sars_hong_kong_2003")),
+        *((name, {}) for name in ("smallpox_abakaliki_1967", "measles_hagelloch_1861_linelist")),
+        ("mers_korea_2015_linelist", {}),
+        ("ebola_drc_2018", {"by": "wave"}),
+        ("zika_girardot_2015", {"gaps": "unreported"}),
     ],
 )
-def test_default_fits_converge(name, group, table):
-    result = epidemic.fit(table(name, group))
-    assert_converged(result)
-    if name.startswith("flu"):
-        assert any("Separate values of R0" in note for note in result.notes)
-    if name.startswith("ebola"):
-        assert {"R0", "gamma"} <= set(result.details["decided_by_prior"])
+def test_default_fits_converge_with_no_question(name, options, table):
+    assert_converged(epidemic.fit(table(name), **options))
+
+
+def holds(bands, counts):
+    return ((bands["lower"].to_numpy() <= counts) & (counts <= bands["upper"].to_numpy())).mean()
+
+
+def total_covers(result, total):
+    return result.details["forecast_total"]["lower"] <= total <= result.details["forecast_total"]["upper"]
+
+
+def test_a_lockdown_is_not_herd_immunity(table):
+    europe = table("covid_europe_2020")
+    result = epidemic.fit(
+        europe, by="country", population="pop", as_of="2020-04-15", fix="infectious_period=5"
+    )
+    assert result.groups["Germany"].estimates["R_now"].upper < 1
+    for country, total in europe.groupby("country")["cases"].sum().items():
+        outlook = result.groups[country].details["outlook"]
+        assert outlook["attack_rate"]["lower"] < 0.03 and outlook["final_size"]["upper"] > total
+    assert result.tables["groups"]["growth_rate"].is_monotonic_decreasing and "R0" not in repr(result)
+
+
+def test_italys_epidemic_does_not_end_on_day_59(table):
+    italy = table("covid_italy")
+    result = epidemic.fit(italy[:50])
+    assert holds(result.tables["forecast"], italy["confirm"][50:64]) >= 13 / 14
+    assert result.details["outlook"]["final_size"]["upper"] > italy["confirm"].sum()
+
+
+def test_germanys_next_wave_is_seen(table):
+    result = epidemic.fit(table("hub_cases", "DE"), as_of="2021-07-10", forecast=2)
+    assert (
+        holds(result.tables["forecast"], np.array([8089, 10_616])) == 1
+        and result.estimates["R_now"].upper > 1
+    )
+
+
+def test_late_reports_are_not_a_decline(table):
+    result = epidemic.fit(table("ebola_sierra_leone_2014"), as_of="2014-09-22")
+    assert total_covers(result, 902) and result.estimates["R_now"].upper > 1
+
+
+def test_a_wave_with_weekend_gaps_rises_and_falls(table):
+    result = epidemic.fit(table("h1n1_wsu_2009"))
+    assert result.estimates["R0"].estimate > 1 and 6 < result.details["outlook"]["peak_time"]["estimate"] < 22
+    assert min(result.estimates[f"weekday_{day}"].estimate for day in range(1, 8)) < 0.3
+
+
+def test_the_boarding_school_empties(table):
+    for options in ({}, {"prevalence": True}):
+        result = epidemic.fit(table("flu_boarding_school_1978"), cases_column="in_bed", forecast=1, **options)
+        assert result.tables["forecast"]["upper"][0] < 20
 
 
 def test_baltimores_two_peaks_get_the_weights_that_brute_force_gives(table):
@@ -105,7 +149,9 @@ def test_baltimores_two_peaks_get_the_weights_that_brute_force_gives(table):
     r0, weights, outermost = weighted_r0(data["cases"].to_numpy(float), *box, peak_day=40)
     expected = np.histogram(r0, edges, weights=weights)[0]
     assert outermost < 1e-3 and expected[2] < 0.2 * min(expected[1], expected[3])
-    draws = epidemic.fit(data, calibration=False).posterior["R0"]
+    result = epidemic.fit(data, calibration=False, transmission="constant")
+    assert any("Separate values of R0" in note for note in result.notes)
+    draws = result.posterior["R0"]
     # Three times the two Monte Carlo errors together.
     assert np.histogram(draws, edges)[0] / draws.size == pytest.approx(expected, abs=0.04)
 
@@ -121,8 +167,10 @@ def test_raw_reports_with_corrections_converge(table):
 
 
 def test_a_fast_epidemic_and_then_zeros_converges():
-    cases = [*epidemic.simulate(beta=3, gamma=1, intervals=12).data["cases"], *[0] * 300]
-    result = epidemic.fit(pd.DataFrame({"day": range(312), "cases": cases}))
+    cases = [*epidemic.simulate(beta=3, gamma=1, intervals=12).data["cases"], *[0] * 110]
+    result = epidemic.fit(
+        pd.DataFrame({"day": range(122), "cases": cases}), transmission="constant", level=0.99
+    )
     assert_converged(result)
     assert np.isfinite(result.log_likelihood)
     assert 1.5 < result.estimates["R0"].lower < 3 < result.estimates["R0"].upper

@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 from popest_jax import InputError, epidemic
-from popest_jax.epidemic.dynamics import MODELS
-from popest_jax.epidemic.randomness import Track, follow
+from popest_jax.epidemic.models import MODELS
+from popest_jax.epidemic.solvers import filtering, state_space
+from popest_jax.epidemic.solvers.processes import gillespie
 
 MODEL_OPTIONS = {"sir": {}, "frailty": {"nu": 0.8}, "seir": {"sigma": 0.7}, "network": {"degree": 3.0}}
 
@@ -41,21 +42,40 @@ def test_the_linear_noise_has_the_variance_of_the_exact_process(model, float64):
     totals = np.array([run.truth["infections"] for run in runs])
     numbers = options | {
         "rho": 0.05,
-        "N": 1000.0,
-        "reporting": 1.0,
-        "cv": 0.0,
-        "randomness": 1.0,
-        "removal_noise": 1.0,
+        "size": 1e3,
+        "reporting": 1,
+        "randomness": 1,
+        "introductions": 0,
+        "timescale": 1,
     }
-    draw = {name: np.array([value]) for name, value in numbers.items()} | {
-        "pattern": np.ones((1, 1)),
-        "shock": np.zeros((1, 1)),
-    }
-    found = follow(
-        Track(MODELS[model], np.array([0.0, 8.0]), np.zeros(0), *np.zeros((3, 1))), draw, ["variance"]
+    p, system = (
+        {name: np.array([value], float) for name, value in numbers.items()},
+        state_space.System(MODELS[model]),
     )
-    assert 1e6 * found["variance"][0, 0] == pytest.approx(totals.var(), rel=0.2)
+    row = filtering.Track(0.0, 8.0, *[0.0] * 9)
+    belief, _ = filtering.predict(system, filtering.first_belief(system, p), p, row, np.zeros(0), 2.0, None)
+    assert 1e3 * belief.mean[-1, 0] == pytest.approx(totals.mean(), rel=0.05)
+    assert 1e6 * belief.covariance[-1, -1, 0] == pytest.approx(totals.var(), rel=0.2)
     assert totals.var() > 3 * totals.mean() * (1 - totals.mean() / 1000)
+
+
+def test_any_flows_are_simulated_as_the_built_in_process_is():
+    params, generator = {"beta": 0.7, "gamma": 0.3, "rho": 0.05, "nu": 0.8}, np.random.default_rng(0)
+    cases = gillespie(MODELS["frailty"], 20_000, params, [(10.0, 0.6)], 24.0, generator)
+    options = {"beta": 0.7, "gamma": 0.3, "nu": 0.8, "intervals": 8, "step": 3, "change": "10=0.6"}
+    expected = epidemic.simulate("frailty", population=200_000, initial=10_000, **options).data["cases"] / 2e5
+    assert np.histogram(cases.onsets, np.arange(9) * 3)[0] / 2e4 == pytest.approx(expected, abs=0.008)
+    early = cases.onsets < 3
+    assert np.median((cases.removals - cases.onsets)[early]) == pytest.approx(np.log(2) / 0.3, rel=0.1)
+
+
+def test_a_simulation_does_not_replace_a_users_file(tmp_path):
+    (tmp_path / "data.csv").write_text("mine")
+    with pytest.raises(InputError, match="--overwrite"):
+        epidemic.simulate(population=100, out=tmp_path)
+    assert (tmp_path / "data.csv").read_text() == "mine"
+    epidemic.simulate(population=100, out=tmp_path, overwrite=True)
+    assert list(pd.read_csv(tmp_path / "data.csv")) == ["day", "cases"]
 
 
 def test_a_line_list_holds_the_same_outbreak_as_its_counts():

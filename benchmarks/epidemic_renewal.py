@@ -1,0 +1,103 @@
+"""Is R now right? `python -m benchmarks.epidemic_renewal [REPLICATES]`
+
+The outbreaks come from a renewal equation that shares no code with the model: a gamma generation time,
+Poisson infections, half of them reported, weekday factors and gamma noise. R follows a lockdown, waves or a
+random
+walk.
+"""
+
+import sys
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from popest_jax import PopestError, epidemic
+from popest_jax.cli.common import use_compilation_cache
+from popest_jax.results.text import render_table
+
+GENERATION_TIME = (5.0, 2.0)
+COURSES = ("lockdown", "waves", "random walk")
+WEEK = (1.25, 1.15, 1.1, 1.05, 1.0, 0.8, 0.65)
+
+_BEFORE = 40
+_LONGEST = 24
+
+
+def reproduction(course: str, days: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    if course == "lockdown":
+        after, when = generator.uniform(0.6, 0.9), generator.uniform(20, 30)
+        return 2.2 - (2.2 - after) / (1 + np.exp((when - days) / 1.5))
+    if course == "waves":
+        return np.exp(0.35 * np.sin(2 * np.pi * (days / generator.uniform(50, 90) + generator.random())))
+    return np.exp(0.15 + np.cumsum(generator.normal(0, 0.025, len(days)) * (days > 0)))
+
+
+def outbreak(rates: np.ndarray, first: float, generator: np.random.Generator) -> np.ndarray:
+    """Reported counts. The first `_BEFORE` values of R come before them, and `first` infections on
+    their eve.
+    """
+    mean, spread = GENERATION_TIME
+    weights = np.diff(
+        stats.gamma((mean / spread) ** 2, scale=spread**2 / mean).cdf(np.arange(_LONGEST + 1) + 0.5)
+    )
+    infections = np.ones(len(rates))
+    for day in range(_LONGEST, len(rates)):
+        expected = rates[day] * infections[day - _LONGEST : day][::-1] @ weights / weights.sum()
+        infections[day] = expected if day < _BEFORE else generator.poisson(expected)
+        infections *= first / expected if day == _BEFORE - 1 else 1
+    days = len(rates) - _BEFORE
+    return generator.poisson(
+        0.5 * infections[_BEFORE:] * np.resize(WEEK, days) * generator.gamma(44, 1 / 44, days)
+    )
+
+
+def late(counts: np.ndarray, generator: np.random.Generator) -> pd.DataFrame:
+    """By day and day of report, after a log-normal delay with a mean of 4 days, as known on the last day."""
+    shares = np.diff(stats.lognorm(0.6, scale=3.35).cdf(np.arange(31) - 0.5))
+    reports = generator.multinomial(counts, shares / shares.sum())
+    days, delays = np.nonzero(reports)
+    table = pd.DataFrame({"day": days + 1, "report": days + 1 + delays, "cases": reports[days, delays]})
+    return table[table["report"] <= len(counts)]
+
+
+def main(replicates: int) -> pd.DataFrame:
+    rows = []
+    for seed in range(replicates):
+        generator, course = np.random.default_rng([1, seed]), COURSES[seed % 3]
+        rates = reproduction(course, np.arange(-_BEFORE, generator.integers(35, 90)), generator)
+        counts = outbreak(rates, 15 if course == "lockdown" else 200, generator)
+        prompt = pd.DataFrame({"day": np.arange(len(counts)) + 1, "cases": counts})
+        for reports, data in (("prompt", prompt), ("late", late(counts, generator))):
+            try:
+                fit = epidemic.fit(data, generation_time=GENERATION_TIME, cumulative=False, forecast=0)
+            except PopestError as error:
+                print(seed, reports, error)
+                continue
+            now = fit.estimates["R_now"]
+            row = {
+                "reports": reports,
+                "covered": now.lower <= rates[-1] <= now.upper,
+                "error": abs(now.estimate / rates[-1] - 1),
+            }
+            if reports == "late":
+                nowcast = fit.tables["nowcast"].tail(7)
+                row["nowcast_covered"] = (
+                    (nowcast["lower"] <= counts[-7:]) & (counts[-7:] <= nowcast["upper"])
+                ).mean()
+            rows += [row | {"course": course}, row | {"course": "all"}]
+    summaries = {
+        "fits": ("error", "size"),
+        "covered": ("covered", "mean"),
+        "median_error": ("error", "median"),
+    }
+    return (
+        pd.DataFrame(rows)
+        .groupby(["reports", "course"])
+        .agg(**summaries, nowcast_covered=("nowcast_covered", "mean"))
+    )
+
+
+if __name__ == "__main__":
+    use_compilation_cache()
+    print(render_table(main(int(sys.argv[1]) if sys.argv[1:] else 300)))

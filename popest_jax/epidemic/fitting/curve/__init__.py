@@ -1,0 +1,1 @@
+"""Fits of one deterministic curve by the DSA likelihood: maximum likelihood, and the published method."""

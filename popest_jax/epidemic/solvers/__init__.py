@@ -1,0 +1,1 @@
+"""The likelihoods, and the ways to solve the equations behind them."""

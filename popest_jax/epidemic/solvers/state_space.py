@@ -1,0 +1,239 @@
+"""The DSA equations with their two sources of noise: drifting transmission, and the epidemic's own chance.
+
+With time in units of `timescale`, a typical generation, transmission is `beta exp(z)`, and z follows a smooth
+random walk that is drawn towards R = 1:
+
+    dz = w dt,    INERTIA dw = -(w + pull log R) dt + drift dW
+
+so that in a generation log R spreads by about `drift`, and loses about the share `pull` of itself. Each flow
+of people is a Poisson process, which by the linear noise approximation adds its rate over the population to
+the variance.
+
+Arrays have one column for each draw of the parameters, on the last axis, where a CPU can vectorise it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from popest_jax.epidemic.models.base import Dynamics, Named, change_names
+from popest_jax.epidemic.models.stages import Staged, first_growth
+
+# The same records are filled on the host and traced on the device.
+Either = Array | np.ndarray
+Draws = Float[Either, " draw"]
+Mean = Float[Either, "row draw"]
+Matrix = Float[Either, "row column draw"]
+
+INERTIA = 2.0
+_MOST_PULL = 1.5
+_LEAST_SUSCEPTIBLE = 0.3  # Behaviour makes up for no greater shortage of susceptibles than this.
+_INTRODUCTIONS = (
+    0.01  # Unseen, in a generation. Without any, a case after a long silence would be impossible.
+)
+_SHARE_DRIFT = 0.1  # In a generation, of the log ratio of a further stream to the cases.
+_LONGEST_STEP = 0.9  # In units of the fastest rate.
+_UNSTABLE_STEP = 2.6
+_MOST_STEPS = 400
+
+
+@dataclasses.dataclass(frozen=True)
+class System:
+    """The shape of the state, which is all that decides the compiled program.
+
+    Attributes:
+        delays: for each stream of counts, the number of stages between infection and its date. The first
+            stream is the cases. With no stages, they are the model's own counted flow.
+        prevalence: whether the cases are those who are ill, rather than new ones.
+        censored: whether some counts are known only by a range.
+        exhaustive: whether every case in a known population is reported. Noise then moves cases in time, and
+            invents none.
+    """
+
+    dynamics: Dynamics
+    drifting: bool = False
+    delays: tuple[int, ...] = (0,)
+    prevalence: bool = False
+    censored: bool = False
+    exhaustive: bool = False
+
+    @cached_property
+    def rows(self) -> tuple[str, ...]:
+        waits = (name for stream in range(len(self.delays)) for name in self.chain(stream))
+        shares = (f"share {stream}" for stream in range(1, len(self.delays)))
+        return (*self.dynamics.compartments, *waits, *(("z", "w") if self.drifting else ()), *shares)
+
+    def chain(self, stream: int) -> tuple[str, ...]:
+        """The stages of a stream's delay, and last its count in the present interval."""
+        return (*(f"delay {stream}.{stage}" for stage in range(self.delays[stream])), f"count {stream}")
+
+    def mask(self, *names: str) -> Float[np.ndarray, "row 1"]:
+        return np.isin(self.rows, names)[:, None] * 1.0
+
+    @cached_property
+    def people(self) -> Float[np.ndarray, "row 1"]:
+        """The rows that count people, and so stay positive."""
+        waits = (name for stream in range(len(self.delays)) for name in self.chain(stream))
+        return self.mask(*(end for move in self.dynamics.moves.values() for end in move), *waits)
+
+    def watched(self, stream: int) -> tuple[str, ...]:
+        """The rows whose sum a stream reports."""
+        if self.prevalence and not stream:
+            return ("i", *(self.dynamics.added if isinstance(self.dynamics, Staged) else ()))
+        return (f"count {stream}",)
+
+
+class Forcing(NamedTuple):
+    """What acts from outside: the times of steps in transmission, and the reported imports per unit time."""
+
+    changes: Float[Either, " change"]
+    imports: Float[Either, ""]
+
+
+class _Flow(NamedTuple):
+    """`effect` is what one unit does to each row, and `variance` is per unit of time."""
+
+    effect: Mapping[str, Draws | float]
+    rate: Draws | float
+    variance: Draws | float
+
+
+def transmitting(system: System, y: Named, p: Named, time: Either, changes: Either, span: Either) -> Named:
+    """The parameters at a time. A step in transmission within the `span` around it counts in proportion."""
+    beta = p["beta"] * jnp.exp(y["z"]) if system.drifting else p["beta"]
+    for index, name in enumerate(change_names(len(changes))):
+        beta = beta * (1 + (p[name] - 1) * jnp.clip((time - changes[index]) / span + 0.5, 0, 1))
+    return {**p, "beta": beta, "time": time}
+
+
+def _flows(system: System, y: Named, p: Named, imports: Either, volatility: Draws) -> list[_Flow]:
+    model, chance = system.dynamics, p["randomness"] / p["size"]
+    generation = p["timescale"]
+    effects = {
+        key: {name: float(unit) for name, unit in zip(model.compartments, effect, strict=False) if unit}
+        for key, effect in model.effects.items()
+    }
+    arrival = {name: unit for name, unit in effects[model.infection].items() if name != "s"}
+    strays = _INTRODUCTIONS * p["introductions"] / (generation * p["size"])
+    flows = [_Flow(arrival, strays + imports / (p["size"] * p["reporting"]), strays * chance)]
+    for stream, length in enumerate(system.delays):
+        chain, entering = system.chain(stream), p.get(f"entering {stream}", 1.0)
+        if length > 1:
+            effects[model.infection] |= {chain[0]: entering, chain[-2]: 1 - entering}
+        else:
+            effects[model.infection if length else model.counted][chain[0]] = 1.0
+        for stage in range(length):
+            rate = y[chain[stage]] * p[f"{'last rate' if stage == length - 1 else 'rate'} {stream}"]
+            flows.append(_Flow({chain[stage]: -1.0, chain[stage + 1]: 1.0}, rate, jnp.abs(rate) * chance))
+        if stream:
+            flows.append(_Flow({f"share {stream}": 1.0}, 0.0, _SHARE_DRIFT**2 / generation))
+    noise = model.noise(p)
+    for key, rate in model.flows(y, p).items():
+        flows.append(_Flow(effects[key], rate, (key in model.moves) * noise.get(key, 1) * abs(rate) * chance))
+    if system.drifting:
+        pull = jnp.minimum(p["pull"], _MOST_PULL)
+        log_r = jnp.log(
+            jnp.maximum(model.reproduction({**y, "s": jnp.maximum(y["s"], _LEAST_SUSCEPTIBLE)}, p), 1e-3)
+        )
+        turning = -(y["w"] + pull * log_r) / (INERTIA * generation)
+        shocks = volatility * (p["drift"] / INERTIA) ** 2 / generation
+        flows += [_Flow({"z": 1.0}, y["w"] / generation, 0.0), _Flow({"w": 1.0}, turning, shocks)]
+    return flows
+
+
+def _net(system: System, flows: list[_Flow], like: Draws) -> list[Draws]:
+    zero = jnp.zeros_like(like)
+    return [zero + sum(f.effect[row] * f.rate for f in flows if row in f.effect) for row in system.rows]
+
+
+def _noise(system: System, flows: list[_Flow], like: Mean) -> list[Mean]:
+    def spread(flow: _Flow) -> Mean | float:
+        return flow.variance * sum(system.mask(row) * unit for row, unit in flow.effect.items())
+
+    random = [flow for flow in flows if not isinstance(flow.variance, float)]
+    zero = jnp.zeros_like(like)
+    return [zero + sum(f.effect[row] * spread(f) for f in random if row in f.effect) for row in system.rows]
+
+
+def initial_state(system: System, p: Named) -> tuple[Mean, Matrix]:
+    """The mean and covariance at time zero. Delays hold what the growth so far would have put in them."""
+    y, growth = system.dynamics.start(p), first_growth(system.dynamics, p)
+    infections = system.dynamics.flows(y, {**p, "time": 0.0})[system.dynamics.infection]
+    variances = {"w": p["drift"] ** 2 / (2 * INERTIA)} if system.drifting else {}
+    for stream, length in enumerate(system.delays):
+        entering = p.get(f"entering {stream}", 1.0)
+        inflow = infections * entering
+        for stage, name in enumerate(system.chain(stream)[:-1]):
+            last = stage == length - 1
+            rate = p[f"{'last rate' if last else 'rate'} {stream}"]
+            y[name] = (inflow + last * (1 - entering) * infections) / (rate + growth)
+            inflow = rate * y[name]
+        variances |= {f"share {stream}": 1.0} if stream else {}
+    zero = jnp.zeros_like(p["rho"])
+    diagonal = jnp.stack([variances.get(row, 0.0) + zero for row in system.rows])
+    mean = jnp.stack([y.get(row, 0.0) + zero for row in system.rows])
+    return mean, np.eye(len(mean))[:, :, None] * diagonal
+
+
+def pace(system: System, p: Named) -> tuple[Float[Array, ""], Draws]:
+    """Steps per unit of time that suit nearly all the draws, and the least that each draw can do with."""
+    model, now = system.dynamics, {**p, "time": 0.0}
+    small = dict.fromkeys(model.compartments, 1e-6)
+    rates = [
+        0.6 * p["beta"],
+        *(value for name, value in p.items() if name.startswith(("rate ", "last rate "))),
+    ]
+    flows = model.flows(small, now)
+    for name in model.compartments:
+        rates.append(
+            sum(flows[key] / 1e-6 for key, move in model.moves.items() if move[0] == name) + 0 * rates[0]
+        )
+    if system.drifting:
+        rates.append(0.6 / (INERTIA * p["timescale"]))
+    fastest = jnp.max(jnp.stack(jnp.broadcast_arrays(*rates)), 0)
+    logs = jnp.log(fastest)
+    return jnp.exp(jnp.mean(logs) + jnp.std(logs)) / _LONGEST_STEP, fastest / _UNSTABLE_STEP
+
+
+def step_count(length: Either, steps_per_time: Either) -> Array:
+    return jnp.minimum(jnp.ceil(length * steps_per_time), _MOST_STEPS).astype(int)
+
+
+def advance(
+    system: System, mean: Mean, p: Named, time: Either, step: Either, forcing: Forcing, volatility: Draws
+) -> tuple[Mean, Callable[[list[Mean]], list[Mean]], list[Mean]]:
+    """One Runge-Kutta step of the mean.
+
+    Also gives what the step does to a matrix of deviations, and half the covariance that it adds. Matrices
+    are lists of rows here: joining them after every product would take twice the time.
+    """
+
+    def field(state: list[Draws]) -> tuple[list[Draws], list[Mean]]:
+        y = dict(zip(system.rows, state, strict=True))
+        now = transmitting(system, y, p, time + step / 2, forcing.changes, step)
+        flows = _flows(system, y, now, forcing.imports, volatility)
+        return _net(system, flows, state[0]), _noise(system, flows, mean)
+
+    def slope(state: Mean) -> Mean:
+        return jnp.stack(field(list(state))[0])
+
+    first = slope(mean)
+    second = slope(mean + step / 2 * first)
+    rates, linear, noise = jax.linearize(field, list(mean + step / 2 * second), has_aux=True)
+    third = jnp.stack(rates)
+    fourth = slope(mean + step * third)
+
+    def transition(rows: list[Mean]) -> list[Mean]:
+        moved = rows
+        for share in (step / 2, step):
+            moved = [row + share * change for row, change in zip(rows, jax.vmap(linear)(moved), strict=True)]
+        return moved
+
+    reached = mean + step / 6 * (first + 2 * second + 2 * third + fourth)
+    return jnp.where(system.people, jnp.abs(reached), reached), transition, [step / 2 * row for row in noise]
