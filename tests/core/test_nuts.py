@@ -5,7 +5,8 @@ from scipy import signal, stats
 from scipy.special import logsumexp
 
 from popest_jax import ConvergenceError, Result
-from popest_jax.inference import diagnostics, evidence, nuts, sandwich
+from popest_jax.epidemic.fitting import evidence
+from popest_jax.inference import diagnostics, nuts
 from popest_jax.inference.laplace import laplace
 from popest_jax.inference.mixture import resembling
 
@@ -109,20 +110,3 @@ def test_leave_one_out_matches_the_exact_normal_answer():
     assert found.terms == pytest.approx([*exact, 0], abs=0.02)
     assert found.shapes.max() < evidence.UNRELIABLE_SHAPE
     assert found.terms.sum() < (logsumexp(log_terms, 0) - np.log(20_000)).sum() - 0.3
-
-
-def test_the_sandwich_widens_a_likelihood_without_moving_its_maximum():
-    information = np.array([[4.0, 1.0], [1.0, 2.0]])
-    variance = information + np.array([[30.0, -5.0], [-5.0, 3.0]])
-    top, centre = np.array([1.0, -1.0]), np.array([0.2, 0.3])
-    adjustment = sandwich.adjustment(
-        centre, information @ (top - centre), information, variance, np.zeros((2, 2))
-    )
-
-    def adjusted(point):
-        moved, tilt = adjustment(point)
-        return tilt - (moved - top) @ information @ (moved - top) / 2
-
-    robust = information @ np.linalg.inv(variance) @ information
-    for offset in np.random.default_rng(0).normal(size=(5, 2)):
-        assert adjusted(top + offset) - adjusted(top) == pytest.approx(-offset @ robust @ offset / 2)

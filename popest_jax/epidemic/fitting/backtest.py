@@ -78,15 +78,13 @@ def backtest(
     if not (scored := [pair for pair in found.values() if isinstance(pair, tuple)]):
         raise EstimationError(failures[0])
     return (
-        pd.DataFrame([row for row, _ in scored]),
+        pd.concat([row for row, _ in scored], ignore_index=True),
         pd.concat([bands for _, bands in scored], ignore_index=True),
         failures,
     )
 
 
-def _scored(
-    series: Series, ahead: int, estimate: Callable, job: tuple
-) -> tuple[dict[str, object], pd.DataFrame]:
+def _scored(series: Series, ahead: int, estimate: Callable, job: tuple) -> tuple[pd.DataFrame, pd.DataFrame]:
     origin, parameters, reporting, options, sample = job
     found, past, _ = estimate(parameters, reporting, options, sample)
     if found.problem or past is None:
@@ -113,6 +111,6 @@ def _scored(
     }
     covered = float(np.mean(((bands["lower"] <= truth) & (truth <= bands["upper"]))[known]))
     row = {"origin": made, "observed": truth[known].sum(), **total, "coverage": covered, **scores}
-    return row, pd.DataFrame(
+    return pd.DataFrame([row]), pd.DataFrame(
         {"origin": made, series.clock: series.labels(edges[1:]), "observed": truth, **bands}
     )

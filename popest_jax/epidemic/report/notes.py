@@ -66,14 +66,15 @@ def _span(length: float, series: Series) -> str:
 
 def _growth(growth: Estimate, series: Series, level: float) -> str:
     rate, lower, upper = (float(value or 0) for value in (growth.estimate, growth.lower, growth.upper))
+    digits = max(1 - math.floor(math.log10(upper - lower + 1e-9)), 1) + (upper - lower >= 0.1)
     pace = (
         f"{'doubling' if rate > 0 else 'halving'} about every "
         f"{_span(math.log(2) / max(abs(rate), 1e-9), series)}"
     )
     trend = f"Infections are {pace}" if lower * upper > 0 else "Infections may be rising or falling"
     return (
-        f"{trend}: the growth rate per {_unit(series)} is {rate:+.2g} ({100 * level:g}% interval "
-        f"{lower:+.2g} to {upper:+.2g})."
+        f"{trend}: the growth rate per {_unit(series)} is {rate:+.{digits}f} ({100 * level:g}% interval "
+        f"{lower:+.{digits}f} to {upper:+.{digits}f})."
     )
 
 

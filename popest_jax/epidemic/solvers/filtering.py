@@ -195,7 +195,9 @@ def correct(
     information = jnp.maximum(information, 0.0)
 
     # Rows of people move in proportion to the count, and the logarithms among the rows with its logarithm.
-    log_score = jnp.sum(weights * jnp.log1p(variances * scores + 1e-9) / variances, 0)
+    # A logarithm is low on average, by half its variance, which would drag the state down at every count.
+    centred = jnp.log1p(variances * scores + 1e-9) + jnp.minimum(variances**2 * expected / dispersions, 1) / 2
+    log_score = jnp.sum(weights * centred / variances, 0)
     log_score = jnp.where(variance > 1e-4, log_score, score)
     poisson = 1 / (1 + apart * expected)
     moved = score * poisson + log_score * (1 - poisson)
