@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 
 from popest_jax.errors import InputError, unknown
+from popest_jax.formulas.arithmetic import ARITHMETIC, MATH, calculate, text_in
 
 MAX_COLUMNS = 500
 _MAX_TOKENS = 400
@@ -28,23 +29,7 @@ _TOKEN = re.compile(
     r"""(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|\*\*|[<>=!]=|\S)"""
 )
 _NAME = re.compile(r"`.+`|[^\W\d][\w.]*", re.DOTALL)
-_MATH = {"log": np.log, "sqrt": np.sqrt, "exp": np.exp, "I": np.positive}
-_FUNCTIONS = ("bands", "C", "lag", *_MATH)
-_ARITHMETIC = {
-    ast.Add: np.add,
-    ast.Sub: np.subtract,
-    ast.Mult: np.multiply,
-    ast.Div: np.divide,
-    ast.Pow: np.power,
-}
-_COMPARISONS = {
-    ast.Eq: np.equal,
-    ast.NotEq: np.not_equal,
-    ast.Lt: np.less,
-    ast.LtE: np.less_equal,
-    ast.Gt: np.greater,
-    ast.GtE: np.greater_equal,
-}
+_FUNCTIONS = ("bands", "C", "lag", *MATH)
 _OPERATORS = ("+", "-", "*", ":", "/", "(", ")", "0", "1")
 
 # Numbers, or categories whose order is that of the levels.
@@ -75,9 +60,7 @@ class Factor:
         compared = {
             node.left.id
             for node in ast.walk(self.expression)
-            if isinstance(node, ast.Compare)
-            and isinstance(node.left, ast.Name)
-            and _text_in(node) is not None
+            if isinstance(node, ast.Compare) and isinstance(node.left, ast.Name) and text_in(node) is not None
         }
         for place, (name, value) in enumerate(zip(self.variables, values, strict=True)):
             if isinstance(value, pd.Categorical) and f"v{place}" not in compared:
@@ -94,7 +77,7 @@ class Factor:
             numbers = (
                 values[0]
                 if self.is_variable
-                else _calculate(
+                else calculate(
                     self.expression,
                     [one if isinstance(one, pd.Categorical) else one.astype(float) for one in values],
                 )
@@ -242,7 +225,7 @@ def _most_terms(node: Any) -> float:
         left, right = _most_terms(node.left), _most_terms(node.right)
         if isinstance(node.op, ast.MatMult):
             return left + right + left * right
-        return float(_ARITHMETIC[type(node.op)](min(left, 1e9), right))
+        return float(ARITHMETIC[type(node.op)](min(left, 1e9), right))
     return _most_terms(node.operand) if isinstance(node, ast.UnaryOp) else float(node.value)
 
 
@@ -281,7 +264,7 @@ def _factor(tokens: list[str]) -> Factor:
     try:
         factor = _from_syntax(label, tuple(variables), ast.parse(" ".join(source), mode="eval").body)
         with np.errstate(all="ignore"):
-            _calculate(factor.expression, [np.ones(1)] * len(variables))
+            calculate(factor.expression, [np.ones(1)] * len(variables))
     except (SyntaxError, ValueError, TypeError, OverflowError) as error:
         raise InputError(
             f"{label} is not understood. Write bands(x, [36, 61]) with rising cuts, C(x), C(x, 'baseline'), "
@@ -309,42 +292,3 @@ def _from_syntax(label: str, variables: tuple[str, ...], node: ast.expr) -> Fact
             baseline = level if isinstance(level, str) else level_name(level)
             return Factor(label, variables, inner, as_levels=True, baseline=baseline)
     return Factor(label, variables, node)
-
-
-def _calculate(node: ast.expr, values: Sequence[Any]) -> Any:
-    match node:
-        case ast.Name(name) if re.fullmatch(r"v\d+", name):
-            return values[int(name[1:])]
-        case ast.Constant(int() | float() as number):
-            return float(number)
-        case ast.UnaryOp(ast.USub(), operand):
-            return -_calculate(operand, values)
-        case ast.BinOp(left, operator, right) if type(operator) in _ARITHMETIC:
-            return _ARITHMETIC[type(operator)](_calculate(left, values), _calculate(right, values))
-        case ast.Call(ast.Name(name), [argument], []) if name in _MATH:
-            return _MATH[name](_calculate(argument, values))
-        case ast.Compare(ast.Name() as left, [operator], _) if (text := _text_in(node)) is not None:
-            return _is_level(_calculate(left, values), text, isinstance(operator, ast.Eq))
-        case ast.Compare(left, [operator], [right]) if type(operator) in _COMPARISONS:
-            left, right = _calculate(left, values), _calculate(right, values)
-            return np.where(np.isnan(left + right), np.nan, _COMPARISONS[type(operator)](left, right))
-        case ast.BoolOp(operator, parts):
-            truths = np.broadcast_arrays(*(np.sign(np.abs(_calculate(part, values))) for part in parts))
-            return (np.min if isinstance(operator, ast.And) else np.max)(truths, axis=0)
-    raise ValueError("not arithmetic")
-
-
-def _text_in(node: ast.Compare) -> str | None:
-    """The level in `x == "level"` or `x != "level"`."""
-    match node:
-        case ast.Compare(_, [ast.Eq() | ast.NotEq()], [ast.Constant(str() as text)]):
-            return text
-    return None
-
-
-def _is_level(values: Values, level: str, wanted: bool) -> np.ndarray:
-    if not isinstance(values, pd.Categorical):
-        return values  # The trial of the syntax has only numbers.
-    if level not in values.categories:
-        raise unknown("level", level, values.categories)
-    return np.where(values.codes < 0, np.nan, (values == level) == wanted)

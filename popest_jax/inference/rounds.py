@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from popest_jax.inference import matrices
 from popest_jax.inference.checkpoints import Arrays, Checkpoints
 from popest_jax.inference.directions import LBFGS
 from popest_jax.inference.maximize import Evaluation, Settings, maximize_on_host
@@ -49,9 +50,8 @@ FOR_SCORES = Accuracy(1e-7, 1e-4, 1e-3, 1e-1)
 
 
 def positive(information: Matrix, floor: float) -> Matrix:
-    values, vectors = np.linalg.eigh(np.nan_to_num(information))
-    floor = max(floor, (1e-12 if has_float64() else 1e-6) * np.abs(values).max())
-    return (vectors * np.maximum(np.abs(values), floor)) @ vectors.T
+    """Below a share of the largest, which depends on the precision, a curvature is mere rounding."""
+    return matrices.positive(information, floor, 1e-12 if has_float64() else 1e-6)
 
 
 def climb(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from popest_jax.inference.quantiles import central_limits
 from popest_jax.inference.wald import normal_quantile
 
 # How far a subset's standard error, or a limit's distance, may stray from what the curvature leads one to
@@ -36,7 +37,7 @@ def central_quantiles(draws: Float[np.ndarray, "draw *shape"], level: float) -> 
         # So few draws never reach the tails, and their extremes would be too close together.
         reach = normal_quantile(level) * draws.std(axis=0, ddof=1)
         return draws.mean(axis=0) + np.stack([-reach, reach])
-    return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0, method="normal_unbiased")
+    return central_limits(draws, level, "normal_unbiased")
 
 
 def spread_of(

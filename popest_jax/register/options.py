@@ -105,9 +105,14 @@ class Options:
             self.method == "mle" and self.interval is self.replicates is None and len(data.counts) < BLB_FROM
         )
 
-    def for_data(self, data: People, structure: Structure) -> Self:
-        people, steps, parameters = int(data.counts.sum()), int(data.lengths.sum()), len(structure.names)
-        settled = dataclasses.replace(self, starts=self.starts or structure.default_starts())
+    def for_data(self, data: People, structure: Structure | None) -> Self:
+        """Without a structure, this only refuses what no model could make possible."""
+        people, steps, parameters = (
+            int(data.counts.sum()),
+            int(data.lengths.sum()),
+            len(structure.names) if structure else 1,
+        )
+        settled = dataclasses.replace(self, starts=self.starts or (structure and structure.default_starts()))
         if self.method == "nuts":
             if steps > MAX_NUTS_STEPS:
                 raise InputError(

@@ -177,7 +177,7 @@ def test_out_holds_the_result_and_no_person(popest, small_files, small_fit, tmp_
     ],
 )
 def test_bad_options_exit_with_2(popest, small_files, options, message):
-    done = popest("register", "fit", *small_files, *options)
+    done = popest("register", "fit", *small_files, "--select", "none", *options)
     assert (done.status, done.out) == (2, "")
     assert message in done.err
 

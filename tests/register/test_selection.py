@@ -9,7 +9,7 @@ import pytest
 from popest_jax import InputError, register
 from popest_jax.formulas.parsing import parse_factor
 from popest_jax.register.data.read_panel import read_panel
-from popest_jax.register.fitting.selection import candidates, doubt
+from popest_jax.register.fitting.selection import doubt, terms
 from popest_jax.register.fitting.selection.breakdowns import breakdown_terms
 from popest_jax.register.fitting.selection.search import Choice
 from popest_jax.register.models import model_and_spec
@@ -90,9 +90,9 @@ def test_what_the_spec_states_is_not_offered(lasting):
     panel, model = panel_of(
         lasting.data, dataclasses.replace(lasting.spec, classes=2, pairs=[], formulas=formulas)
     )
-    terms = candidates.open_terms(panel, model)
-    assert not {"lags", "years in emigration", "years in reimmigration", "years abroad"} & set(terms)
-    widest = candidates.widest_spec(panel, terms)
+    offered = terms.open_terms(panel, model)
+    assert not {"lags", "years in emigration", "years in reimmigration", "years abroad"} & set(offered)
+    widest = terms.widest_spec(panel, offered)
     assert (widest.classes, widest.pairs, widest.formulas["reimmigration"]) == (2, "none", "~ 1")
     assert widest.formulas["emigration"].startswith("~ year + bands(years_since_entry")
 
@@ -114,7 +114,7 @@ def test_towns_are_shrunk_and_their_intervals_hold(tmp_path):
     fixed, shrunk = breakdown_terms(panel, model, [parse_factor("town"), parse_factor("female")])
     assert ("emigration", "C(female)") in fixed
     assert shrunk == [(name, "(1 | town)") for name in ("emigration", "deregistration", "reimmigration")]
-    spec = candidates.with_terms(dataclasses.replace(simulated.spec, pairs="all"), shrunk)
+    spec = terms.with_terms(dataclasses.replace(simulated.spec, pairs="all"), shrunk)
     result = register.fit(simulated.data, spec, select="none", interval="wald", breakdown="town")
     assert result.estimates["emigration/sd(1 | town)"].estimate == pytest.approx(0.5, abs=0.15)
     last = result.tables["population_breakdown"].query("time == 2008").set_index("level")

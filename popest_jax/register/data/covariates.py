@@ -105,7 +105,7 @@ def read_covariates(
                 found[key] = _read(table, name, factor.as_levels)
             if (
                 spec.is_register
-                and factor in spec.factors()
+                and factor.label in (one.label for one in spec.factors())
                 and factor.is_variable
                 and not factor.as_levels
                 and key in found

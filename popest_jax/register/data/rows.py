@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 
 from popest_jax.errors import InputError
@@ -135,8 +134,8 @@ def _read_ids(table: Table, spec: Spec) -> tuple[Int[np.ndarray, " row"], pd.Ind
                 'to the spec; if not, match_ids = "exactly".'
             )
         codes, ids = loose[codes], ids[np.unique(loose, return_index=True)[1]]
-    keys = pa.table(pd.DataFrame({"length": ids.str.len(), "id": ids}))
-    order = pc.sort_indices(keys, [("length", "ascending"), ("id", "ascending")]).to_numpy()  # pyright: ignore[reportAttributeAccessIssue]
+    keys = pa.table(pd.DataFrame({"length": ids.str.len(), "id": ids, "place": np.arange(len(ids))}))
+    order = keys.sort_by([("length", "ascending"), ("id", "ascending")])["place"].to_numpy()
     rank = np.empty(len(order), np.int32)
     rank[order] = np.arange(len(order))
     return rank[codes], ids[order]

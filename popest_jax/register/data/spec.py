@@ -53,6 +53,7 @@ class Spec(CaptureKeys):
     heterogeneity: str | None = None
     never_linked: bool | float | None = None
     score_arrivals: bool | None = None
+    prior_sd: float | None = None
     events: Mapping[str, str] = dataclasses.field(default_factory=dict)
     register_years: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     formulas: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -118,6 +119,8 @@ class Spec(CaptureKeys):
             )
         if self.score_arrivals is not None:
             self._set(score_arrivals=check_flag("score_arrivals", self.score_arrivals))
+        if self.prior_sd is not None and not (isinstance(self.prior_sd, Real) and 3 <= self.prior_sd <= 100):
+            raise InputError(f"prior_sd must be a number from 3 to 100, not {self.prior_sd!r}.")
         share = self.never_linked
         if not (isinstance(share, bool | None) or (isinstance(share, Real) and 0 <= share < 1)):
             raise InputError(f"never_linked must be true, false or a share such as 0.01, not {share!r}.")

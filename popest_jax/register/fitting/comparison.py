@@ -16,16 +16,18 @@ from popest_jax.register.fitting.search import estimate
 from popest_jax.register.solvers.partitions import prepare
 
 
-def reduced_specs(spec: Spec) -> dict[str, Spec]:
+def reduced_specs(spec: Spec, required: bool = True) -> dict[str, Spec]:
     found = {}
     if spec.false_positives:
         formulas = {
             name: text for name, text in spec.formulas.items() if not name.startswith("false_positives")
         }
         found["no false positives"] = dataclasses.replace(spec, false_positives=(), formulas=formulas)
-    if spec.class_count > 1:
-        found["one class"] = dataclasses.replace(spec, classes=1, class_registers=(), class_starts=())
-    if not found:
+    if spec.class_count > 1 or spec.heterogeneity not in (None, "none"):
+        formulas = {name: text for name, text in spec.formulas.items() if name != "spread"}
+        alike = {"classes": 1, "class_registers": (), "class_starts": (), "heterogeneity": None}
+        found["one class"] = dataclasses.replace(spec, formulas=formulas, **alike)
+    if required and not found:
         raise InputError("--compare has nothing to take away: the spec has one class and no false positives.")
     return found
 

@@ -168,7 +168,9 @@ def _sampling_limits(
     # One set of normal draws serves every count, and each comes with both signs.
     normal = np.random.default_rng([seed, 7]).standard_normal((_STATE_DRAWS // 2, len(drawn), 1, 1))
     blocks = (slice(first, first + _ROWS_AT_ONCE) for first in range(0, len(noise), _ROWS_AT_ONCE))
-    values = (np.vstack(drawn[:, rows] + np.vstack([normal, -normal]) * noise[rows]) for rows in blocks)
+    values = (
+        np.vstack([drawn[:, rows] + one * noise[rows] for one in (*normal, *-normal)]) for rows in blocks
+    )
     return np.hstack([central_quantiles(block, level) for block in values])
 
 

@@ -65,7 +65,7 @@ def smooth_everyone(
                     state = frame["state"].cat
                     frame = frame.assign(
                         id=ids.take(some[frame["id"]]),
-                        state=state.categories.take(state.codes),
+                        state=state.categories.take(np.asarray(state.codes)),
                     )
                     append(frame.rename(columns={old: new for old, new in names.items() if new not in frame}))
                 total += value

@@ -20,8 +20,8 @@ from popest_jax.register.fitting.fitted import FittedModel
 from popest_jax.register.fitting.job import Fit, Job, Reader
 from popest_jax.register.fitting.selection import doubt
 from popest_jax.register.fitting.selection.breakdowns import breakdown_terms
-from popest_jax.register.fitting.selection.candidates import with_terms
 from popest_jax.register.fitting.selection.search import Choice, choose
+from popest_jax.register.fitting.selection.terms import with_terms
 from popest_jax.register.fitting.tallies import groups_of
 from popest_jax.register.models.base import Model
 from popest_jax.register.models.register import RegisterModel
@@ -54,15 +54,15 @@ def fit(job: Job, candidates: Sequence[tuple[Model, Spec]]) -> Result:
     if len(candidates) > 1:
         raise InputError("Several specs are compared only for capture histories. Give --spec once.")
     ((model, spec),) = candidates
-    if job.options.compare and job.options.select == "none":
-        reduced_specs(spec)
+    if job.options.compare:
+        reduced_specs(spec, required=job.options.select == "none" or spec.classes is not None)
     reading = job.read(reader(model), spec, covariates_of(model, spec))
     checkpoints = job.checkpoints(spec.as_written().to_dict(), reading)
     if job.options.select == "none":
         fitted, report = _fit_spec(job, reading, model, spec.as_written(), checkpoints)
     else:
         fitted, report = _fit_chosen(job, reading, model, checkpoints)
-    simpler = reduced_specs(report.model.spec) if job.options.compare else {}
+    simpler = reduced_specs(report.model.spec, required=False) if job.options.compare else {}
     report.tables.update(compare_models(job, fitted, simpler, checkpoints, report.tables["population"]))
     return fitted.checked(_result(job, fitted.prepared, reading, report))
 
@@ -86,6 +86,7 @@ def apply(job: Job, fitted: FittedModel) -> Result:
 def _fit_chosen(job: Job, reading: Reading, model: Model, checkpoints: Checkpoints) -> tuple[Fit, Report]:
     panel, written = reading.people, reading.people.spec
     assert isinstance(panel, Panel)
+    job.options.for_data(panel, None)
     _check_breakdowns(job, panel.take(np.arange(min(len(panel.counts), 10_000))))
     fixed, shrunk = breakdown_terms(panel, model, job.outputs.breakdowns)
     choice = choose(panel.under(with_terms(written, fixed)), model, job, checkpoints)

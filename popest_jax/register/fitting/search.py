@@ -36,6 +36,8 @@ _HESSIAN_WORK = 6e7
 # stick.
 _PRIOR_PRECISION = 1 / 25
 _SAME_OPTIMUM = 0.05
+# Under prior_sd, a standard error above 2 on the logit scale owes much to the prior.
+_LEAST_CURVATURE = 0.25
 # The scores of this many steps stand for everyone's, if no person carries this share of any variance among
 # them.
 _SCORED_STEPS, _RARE_SHARE = 2**20, 0.05
@@ -69,11 +71,31 @@ def estimate(prepared: Prepared, whole: Partitioned, options: Options, checkpoin
     exact = options.needs_hessian or steps * len(structure.names) <= _HESSIAN_WORK
     starts, seed = options.starts or structure.default_starts(), options.seed
     start, rough, values = checkpoints.once("starts", partial(_best_start, prepared, whole, starts, seed))
+    centre, precision = (
+        _tying(structure) @ structure.starting_point(),
+        (structure.spec.prior_sd or np.inf) ** -2,
+    )
+    hold = partial(_penalised, centre=centre, precision=precision)
+
+    def without_prior(optimum: Optimum) -> Optimum:
+        """What the prior alone holds in place counts as undetermined."""
+        if not precision:
+            return optimum
+        curvatures, axes = np.linalg.eigh(np.nan_to_num(optimum.information))
+        value = optimum.value + precision * np.sum((optimum.params - centre) ** 2) / 2
+        return optimum._replace(
+            value=value, information=axes * np.where(curvatures > _LEAST_CURVATURE, curvatures, 0) @ axes.T
+        )
+
     if structure.model.effects:
-        task = partial(shrinkage.joint_mode, prepared, whole, start, rough)
+        task = partial(shrinkage.joint_mode, prepared, whole, hold, start, rough)
         mode = shrinkage.as_mode(prepared, checkpoints.once("shrunk", task))
         return Maximum(
-            Optimum(mode.params, mode.value, mode.information, mode.converged), True, None, values, mode
+            without_prior(Optimum(mode.params, mode.value, mode.information, mode.converged)),
+            True,
+            None,
+            values,
+            mode,
         )
     scores: list[Scores] = []
 
@@ -87,12 +109,15 @@ def estimate(prepared: Prepared, whole: Partitioned, options: Options, checkpoin
             advance(1)
             return whole.value_and_gradient(params)
 
-        information_at, accuracy = (whole.information, FOR_HESSIAN) if exact else (outer_product, FOR_SCORES)
-        optimum = maximize_in_rounds(objective, information_at, start, rough, accuracy, checkpoints)
+        def information_at(params: Vector) -> Matrix:
+            return (whole.information if exact else outer_product)(params) + precision * np.eye(len(params))
+
+        accuracy = FOR_HESSIAN if exact and not precision else FOR_SCORES
+        optimum = maximize_in_rounds(hold(objective), information_at, start, rough, accuracy, checkpoints)
         ordered = structure.ordered(optimum.params[None], optimum.params)[0]
         if not np.allclose(ordered, optimum.params, rtol=0, atol=1e-9):
             optimum = optimum._replace(params=ordered, information=information_at(ordered))
-    return Maximum(optimum, exact, scores[0] if scores else None, values)
+    return Maximum(without_prior(optimum), exact, scores[0] if scores else None, values)
 
 
 def _scores(prepared: Prepared, whole: Partitioned, params: Vector, influence: Matrix) -> Scores:
@@ -199,11 +224,13 @@ def _starting_points(
     return list(points)
 
 
-def _penalised(objective: Objective, centre: Vector) -> Objective:
+def _penalised(objective: Objective, centre: Vector, precision: float = _PRIOR_PRECISION) -> Objective:
     def held(params: Vector) -> tuple[float, Vector]:
         value, gradient = objective(params)
-        away = params - centre
-        return value - _PRIOR_PRECISION * float(away @ away) / 2, gradient - _PRIOR_PRECISION * away
+        away = np.pad(
+            params[: len(centre)] - centre, (0, len(params) - len(centre))
+        )  # Shrunk effects may follow.
+        return value - precision * float(away @ away) / 2, gradient - precision * away
 
     return held
 

@@ -6,6 +6,7 @@ seldom change level, so moving all levels at once gives every level's curvature 
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from jaxtyping import Array, Float, Int
 from popest_jax.inference.checkpoints import Arrays
 from popest_jax.inference.matrices import floored_eigh
 from popest_jax.inference.partitioned import Partitioned, Sample
+from popest_jax.inference.rounds import Objective
 from popest_jax.inference.wald import normal_quantile
 from popest_jax.progress import progress
 from popest_jax.register.fitting.fitted import FittedModel, Shrunk
@@ -88,22 +90,27 @@ def drawn_points(model: FittedModel, seed: int) -> Float[np.ndarray, "point para
     return points
 
 
-def joint_mode(prepared: Prepared, whole: Partitioned, start: Vector, rough: np.ndarray) -> Arrays:
-    """What `as_mode` takes. `rough` is any guess at the information about the parameters."""
-    whole, places = dataclasses.replace(whole, log_likelihood=_log_likelihood), places_of(prepared.structure)
+def joint_mode(
+    prepared: Prepared,
+    whole: Partitioned,
+    hold: Callable[[Objective], Objective],
+    start: Vector,
+    rough: np.ndarray,
+) -> Arrays:
+    """What `as_mode` takes. `hold` adds any prior, and `rough` is a guess at the parameters' information."""
+    objective = hold(dataclasses.replace(whole, log_likelihood=_log_likelihood).value_and_gradient)
+    places = places_of(prepared.structure)
     point, count = np.append(start, flat_effects(prepared.structure)), len(start)
     spreads = [_PRIOR_SD**2 * np.eye(own.shape[1]) for own in places.values()]
     step = 1e-5 if has_float64() else 1e-2
 
     def curvature(moved: np.ndarray) -> Vector:
-        return (
-            gradient - whole.value_and_gradient(point + step * np.isin(np.arange(len(point)), moved))[1]
-        ) / step
+        return (gradient - objective(point + step * np.isin(np.arange(len(point)), moved))[1]) / step
 
     with progress("Shrunk effects") as advance:
         blocks, converged = [], False
         for number in range(_ROUNDS):
-            gradient, earlier = whole.value_and_gradient(point)[1], spreads
+            gradient, earlier = objective(point)[1], spreads
             blocks = [
                 _positive(np.stack([curvature(one)[own] for one in own.T], axis=1)) for own in places.values()
             ]
@@ -111,7 +118,7 @@ def joint_mode(prepared: Prepared, whole: Partitioned, start: Vector, rough: np.
                 _spread(block, gradient[own] + np.einsum("lab,lb->la", block, point[own]), spread)
                 for block, own, spread in zip(blocks, places.values(), spreads, strict=True)
             ]
-            point, converged = _climb(whole, point, rough, list(places.values()), blocks, spreads)
+            point, converged = _climb(objective, point, rough, list(places.values()), blocks, spreads)
             advance(1)
             change = max(
                 np.abs(np.diag(new) ** 0.5 - np.diag(old) ** 0.5).max()
@@ -119,7 +126,7 @@ def joint_mode(prepared: Prepared, whole: Partitioned, start: Vector, rough: np.
             )
             if number and converged and change < _SETTLED:
                 break
-        value, gradient = whole.value_and_gradient(point)
+        value, gradient = objective(point)
         rows = np.stack([curvature(np.array([place])) for place in range(count)])
     information = (rows[:, :count] + rows[:, :count].T) / 2
     marginal, covariances = information, []
@@ -168,7 +175,7 @@ def _spread(blocks: Blocks, slopes: Float[np.ndarray, "level effect"], spread: n
 
 
 def _climb(
-    whole: Partitioned,
+    objective: Objective,
     start: Vector,
     rough: np.ndarray,
     places: list[Places],
@@ -193,7 +200,7 @@ def _climb(
 
     def loss(along: Vector) -> tuple[float, Vector]:
         point = start + scaled(along, False)
-        value, gradient = whole.value_and_gradient(point)
+        value, gradient = objective(point)
         for own, precision in zip(places, precisions, strict=True):
             value -= np.sum(point[own] @ precision * point[own]) / 2
             gradient[own] -= point[own] @ precision

@@ -244,7 +244,9 @@ class Model(eqx.Module):
         model = copy.copy(self)
         if spec is not None:
             formulas = dict.fromkeys(spec.formulas, "~ 1")
-            fields["spec"] = dataclasses.replace(spec.as_written(), formulas=formulas, class_starts=())
+            fields["spec"] = dataclasses.replace(
+                spec.as_written(), formulas=formulas, class_starts=(), prior_sd=None
+            )
         for field in dataclasses.fields(self):
             if field.name in fields:
                 object.__setattr__(model, field.name, fields[field.name])

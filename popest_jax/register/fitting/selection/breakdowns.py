@@ -8,7 +8,7 @@ from scipy.special import fdtrc
 
 from popest_jax.formulas.parsing import Factor, as_levels
 from popest_jax.register.data.panel import Panel
-from popest_jax.register.fitting.selection.candidates import Term, is_open, quoted
+from popest_jax.register.fitting.selection.terms import Term, is_open, quoted
 from popest_jax.register.models.base import Model
 from popest_jax.tables import name_key
 

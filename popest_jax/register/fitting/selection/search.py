@@ -15,8 +15,9 @@ from popest_jax.progress import progress
 from popest_jax.register.data.panel import Panel
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.fitting.job import Job
-from popest_jax.register.fitting.selection import candidates as terms
-from popest_jax.register.fitting.selection.candidates import UNLINKED, Candidate, Candidates
+from popest_jax.register.fitting.selection import terms
+from popest_jax.register.fitting.selection.candidates import Candidate, Candidates
+from popest_jax.register.fitting.selection.terms import UNLINKED
 from popest_jax.register.fitting.selection.trials import Trial, Trials
 from popest_jax.register.models.base import Model
 from popest_jax.register.models.parameters import Vector

@@ -12,14 +12,13 @@ from popest_jax.inference.rounds import Matrix, climb
 from popest_jax.inference.workers import Workers
 from popest_jax.register.data.events import is_listed
 from popest_jax.register.fitting import tallies
-from popest_jax.register.fitting.selection.candidates import Candidate, Candidates, Directions
+from popest_jax.register.fitting.selection.candidates import PRIOR_SD, Candidate, Candidates, Directions
 from popest_jax.register.models.parameters import Vector
 from popest_jax.register.solvers.encoding import encode
 from popest_jax.register.solvers.packing import pad, room
 from popest_jax.register.solvers.partitions import Prepared
 
-# A weak prior keeps a rare probability away from 0, where a search would stick.
-_PRIOR_PRECISION = 1 / 25
+_PRIOR_PRECISION = PRIOR_SD**-2
 # A fit stops when about this much deviance is left to gain.
 _TOLERANCE = 0.3
 
