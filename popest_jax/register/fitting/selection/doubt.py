@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from popest_jax.register.fitting.selection.search import Choice
+from popest_jax.register.fitting.selection.search import MATERIAL_MISFIT, Choice
 from popest_jax.register.report.tables import HIDDEN
 
 # The standard deviation of the error in the log odds that someone in doubt is absent.
 UNSEEN_ERROR = 0.1
-# No model fits when the misfit passes this many standard deviations, and this much for each person.
-_SIGNIFICANT, _MATERIAL = 4.0, 0.01
+# No model fits when the misfit passes this many standard deviations, by a material amount.
+_SIGNIFICANT = 4.0
 _LEAST_EXPECTED = 5
 _PLAUSIBLE, _FURTHEST = 0.01, 2 / 3
 
@@ -41,10 +41,13 @@ def doubt_of(choice: Choice, tally: pd.DataFrame, goodness: pd.DataFrame, people
         max(statistic - freedom - _SIGNIFICANT * np.sqrt(2 * max(freedom, 1)), 0) / size
         for statistic, freedom, size in checks
     ]
-    temperature = 1 + sum(
-        max(statistic - freedom, 0) * choice.people / size * bool(beyond)
+    # A misfit that would pass for a good fit is always allowed for.
+    shares = (
+        (statistic - freedom) / size
         for (statistic, freedom, size), beyond in zip(checks, excess, strict=True)
+        if beyond
     )
+    temperature = 1 + choice.people * max(sum(shares), MATERIAL_MISFIT)
 
     aic = (2 * choice.models["n_parameters"] - 2 * choice.models["log_likelihood"]).to_numpy()
     weights = choice.models["rival"].to_numpy() * np.exp(-np.logaddexp(0, (aic - aic[0]) / (2 * temperature)))
@@ -57,7 +60,7 @@ def doubt_of(choice: Choice, tally: pd.DataFrame, goodness: pd.DataFrame, people
     )
     in_doubt = yearly[[f"{name}_variance" for name in HIDDEN]].to_numpy(float).clip(min=1)
     ratios = np.sqrt(UNSEEN_ERROR**2 + between * (yearly[["registered"]].to_numpy(float) / in_doubt) ** 2)
-    return Doubt(ratios, weights, bool(sum(excess) < _MATERIAL))
+    return Doubt(ratios, weights, bool(sum(excess) < MATERIAL_MISFIT))
 
 
 def tables(choice: Choice, doubt: Doubt, population: pd.DataFrame, times: range) -> dict[str, pd.DataFrame]:

@@ -30,8 +30,10 @@ _ROUNDS = 3
 _FEW_PASSES = 10
 # Among many people each further class pays, so they stop once one moves no year's overcoverage by this much.
 _MANY_PEOPLE, _IMMATERIAL = 10_000, 0.001
-# A simpler rival is fitted if it may lie within this many times the misfit, and 30 more, of the best BIC.
-_RIVAL_REACH = 12
+# A simpler rival is fitted if it may lie within this many times the misfit of the best BIC.
+_RIVAL_REACH = 10
+# A model whose misfit is less than this much deviance for each person fits.
+MATERIAL_MISFIT = 0.01
 
 
 class Choice(NamedTuple):
@@ -92,7 +94,10 @@ def _search(panel: Panel, model: Model, job: Job) -> Arrays:
         while True:
             misfit, freedom = trials.unexplained(best, information, np.eye(len(best.params)))
             rivals = _rivals(
-                trials, best, information, best.bic + _RIVAL_REACH * max(misfit - freedom, 0) + 30
+                trials,
+                best,
+                information,
+                best.bic + _RIVAL_REACH * max(misfit - freedom, MATERIAL_MISFIT * trials.people),
             )
             if (found := min(trials.fitted.values(), key=lambda one: one.bic)).bic >= best.bic:
                 break
