@@ -98,7 +98,7 @@ def _sections(spec: Spec, covariates: list[str]) -> dict[str, Any]:
 def _day_in(years: pd.Series, rng: np.random.Generator, days: tuple[int, int] = (1, 363)) -> np.ndarray:
     """A day in each year, as text, or "" where there is no year."""
     first = (years.fillna(1970).to_numpy(np.int64) - 1970).astype("datetime64[Y]").astype("datetime64[D]")
-    codes, distinct = pd.factorize(first + rng.integers(*days, size=len(years)))
+    codes, distinct = pd.factorize(first + rng.integers(*days, size=len(years)).astype("timedelta64[D]"))
     return np.append(distinct.astype(str), "").astype(object)[np.where(years.isna(), -1, codes)]
 
 

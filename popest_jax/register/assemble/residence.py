@@ -74,8 +74,10 @@ def follow(events: pd.DataFrame, people: int, years: range) -> Residence:
     odd["departures of people who were not listed"] = int((repeats & ~inside).sum())
     order = order[~repeats]
 
-    ends = (np.arange(years.start, years.stop) + 1 - 1970).astype("datetime64[Y]").astype("datetime64[D]") - 1
-    asked = _keys(np.arange(people)[:, None], ends.astype(np.int64))
+    new_years = (
+        (np.arange(years.start, years.stop) + 1 - 1970).astype("datetime64[Y]").astype("datetime64[D]")
+    )
+    asked = _keys(np.arange(people)[:, None], new_years.astype(np.int64) - 1)
     last = order[np.searchsorted(keys[order], asked, side="right") - 1]
     dead = year_of(death)[:, None] <= np.array(years)
     listed = kind[last] == ARRIVAL

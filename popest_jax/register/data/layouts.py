@@ -158,7 +158,7 @@ def _marks(table: Table, name: str) -> Shaped[np.ndarray, " row"]:
     spellings = narrowed(spellings)
     numbers = np.fmin(parse_numbers(spellings, "."), parse_numbers(spellings, ","))
     words = [
-        level_name(number) if np.isfinite(number) else _WORDS.get(text.lower(), text)
+        level_name(number) if np.isfinite(number) else _WORDS.get(text.lower()) or str(text)
         for text, number in zip(spellings, numbers, strict=True)
     ]
     return np.where(spellings.str.lower().isin(MISSING) & (spellings != "."), "", words)[codes]

@@ -126,7 +126,7 @@ def abundance(
         spread = np.sqrt(dispersion * variance[-len(drawn) :])
         values = caught + missed[0] + drawn + np.concatenate([noise, -noise]) * spread
         limits = np.maximum(central_limits(values.reshape(-1, len(cells)), level), caught)
-    is_open = (np.abs(along_flat) > 2e-3 * caught).any(axis=0)
+    is_open = (np.abs(along_flat) > 2e-3 * caught).sum(axis=0) > 0
     is_open[cell[:, ~captures.is_modelled]] = True
     figures = np.where(is_open, np.nan, [caught + missed[0], *limits])
     table = {

@@ -138,7 +138,7 @@ def _groups(animals: Histories, by: Mapping[str, Covariate]) -> Iterator[tuple[s
     )
     order = np.argsort(group, kind="stable")
     for members, row in zip(np.split(order, np.cumsum(np.bincount(group))[:-1]), examples, strict=True):
-        values = {name: one.values[one.codes[row]] for name, one in by.items()}
+        values = {name: one.values.tolist()[one.codes[row]] for name, one in by.items()}
         label = ", ".join(
             f"{name}={one if isinstance(one, str) else level_name(one)}" for name, one in values.items()
         )

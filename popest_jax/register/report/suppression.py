@@ -108,10 +108,10 @@ def _other_tables(
     found = optimize.linprog(
         np.concatenate([price, price, -reward]),
         A_eq=columns,
-        b_eq=np.zeros(matrix.shape[0]),
+        b_eq=matrix @ np.zeros(len(hidden)),
         bounds=np.column_stack([0 * np.isfinite(most), most]),
     )
-    assert found.x is not None, found.message  # No change at all is always possible.
+    assert found is not None and found.x is not None  # No change at all is always possible.
     rise, fall, rewarded = np.split(found.x, [len(free), 2 * len(free)])
     change = np.zeros(len(hidden))
     change[free] = rise - fall
