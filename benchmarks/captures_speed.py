@@ -1,19 +1,12 @@
-"""Capture histories beside marked and R2ucare: `python -m benchmarks.captures_speed [NAME ...]`.
+"""Capture histories beside marked and R2ucare."""
 
-The job `start_up` has no peer: it sets a small default job, run again, against importing JAX and pandas.
-"""
-
-import resource
-import statistics
-import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.harness import POPEST, Comparison, Skipped, Timing, data_file, run_r, time_call, time_command
+from benchmarks.harness import Comparison, Timing, data_file, run_r, time_call
 from popest_jax import register
 from popest_jax.register.fitting import fit_tests
 
@@ -90,32 +83,4 @@ def recoveries() -> Iterator[Comparison]:
     yield _beside("live and dead encounters, 6,681 shelducks", "marked", _SHELDUCK, path, timing, deviance)
 
 
-def start_up() -> Iterator[Comparison]:
-    def seconds(command: list[object]) -> tuple[float, float]:
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        wall = time_command(command, {"POPEST_CACHE": f"{folder}/cache"}).seconds
-        return wall, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "spec.toml").write_text('model = "cjs"')
-        job = [*POPEST, "register", "fit", data_file("register/dipper.csv"), "--spec", f"{folder}/spec.toml"]
-        seconds(job)
-        runs = [(*seconds(job), *seconds([sys.executable, "-c", "import jax, pandas"])) for _ in range(5)]
-    wall, cpu, imports, imports_cpu = map(statistics.median, zip(*runs, strict=True))
-    agreement = f"{wall / imports:.2f} times the imports; in CPU time {cpu / imports_cpu:.2f}"
-    yield Comparison(
-        "a default CJS job, run again", "import jax, pandas", Timing(wall), Timing(imports), 0.5, agreement
-    )
-
-
-JOBS = (tests_of_fit, candidates, recoveries, start_up)
-
-if __name__ == "__main__":
-    for wanted in (job for job in JOBS if not sys.argv[1:] or job.__name__ in sys.argv[1:]):
-        try:
-            for row in wanted():
-                ours, theirs = row.ours, row.theirs
-                times = f"{ours.run:.2f} s (+{ours.compile:.1f} s to compile), {row.peer} {theirs.run:.2f} s"
-                print(f"{row.job}: {times}, ratio {theirs.run / ours.run:.3g}; {row.agreement}", flush=True)
-        except Skipped as reason:
-            print(f"{wanted.__name__}: skipped, because {reason}")
+JOBS = (tests_of_fit, candidates, recoveries)

@@ -21,7 +21,6 @@ import psutil
 
 from popest_jax.runtime import core_count
 
-FAMILIES = ("multilist", "epidemic", "register")
 POPEST = (sys.executable, "-m", "popest_jax.cli")
 
 # A GPU must have room for the commands that this process starts.
@@ -69,8 +68,9 @@ def describe_machine() -> str:
 
 def chosen(kind: str, listing: str, wanted: Sequence[str]) -> Iterator[tuple[str, str, Callable[..., Any]]]:
     """The family, name and function of each wanted entry that a `FAMILY_kind` module has in `listing`."""
-    for family in FAMILIES:
-        for function in getattr(importlib.import_module(f"benchmarks.{family}_{kind}"), listing):
+    for path in sorted(Path(__file__).parent.glob(f"*_{kind}.py")):
+        family = path.stem.partition("_")[0]
+        for function in getattr(importlib.import_module(f"benchmarks.{path.stem}"), listing):
             name = f"{family}.{function.__name__}"
             if not wanted or any(word in name for word in wanted):
                 yield family, name, function
