@@ -6,7 +6,7 @@ and Steorts, arXiv:2112.01594).
     known      the 41 such problems in known_totals.csv, beside the peers' answers that it holds
     threshold  the threshold search on the same, with 300 replicates
     constants  the same with the constants chosen anew for each table, from the other eleven
-    further    problems from tables that played no part in choosing the constants
+    further    problems from other tables, to which no constant was fitted
     counted    the three data sets whose whole population was counted
 """
 

@@ -133,7 +133,7 @@ def covariates() -> Iterator[Comparison]:
     path = data_file("multilist/prinia.csv")
     theirs, size = peers.huggins_in_r(path)
     options = {"model": "loglinear", "select": "none", "covariates": "~ length + fat"}
-    ours, result = time_call(partial(multilist.fit, path, **options))
+    ours, result = time_call(partial(multilist.fit, pd.read_csv(path), **options))
     assert np.isclose(result.estimates["N"].estimate, size, rtol=1e-3), f"VGAM gives {size}"
     yield Comparison("Two covariates on 19 lists, prinia", "VGAM", ours, theirs, 2, f"N = {size:.1f}")
 

@@ -122,7 +122,9 @@ def pool() -> pd.DataFrame:
                     "between": between,
                     "fit": name,
                     "estimated": has_one.mean(),
-                    "coverage": np.mean(((lower <= sizes) & (sizes <= upper))[has_one]),
+                    "coverage": np.mean(((lower <= sizes) & (sizes <= upper))[has_one])
+                    if name != "apart, AIC"
+                    else np.nan,
                     "error_of_log": np.sqrt(np.nanmean(np.log(point / sizes) ** 2)),
                     "error": np.sqrt(np.nanmean((point - sizes) ** 2)),
                     "total_held": bool(total and total.upper) and total.lower <= sizes.sum() <= total.upper,

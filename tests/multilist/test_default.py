@@ -205,7 +205,7 @@ def test_seventeen_lists_hold_the_counted_cottontails(public):
 def test_the_latent_classes_match_lcmcr(public):
     found = multilist.fit(public("kosovo"), classes=10)
     size = found.estimates["N"]
-    # LCMCR 0.4.14 with ten classes, from 800,000 iterations. Its upper limit is only known to about 3%.
+    # LCMCR with ten classes, from 800,000 iterations. Its upper limit is only known to about 3%.
     assert (size.estimate, size.lower) == pytest.approx((10_389, 9_001), rel=0.02)
     assert size.upper == pytest.approx(14_007, rel=0.07)
     assert found.to_datatree()["log_likelihood"]["counts"].shape == (4, 1000, 15)

@@ -73,7 +73,7 @@ def _summaries(positions: Float[Array, "draw parameter"], table: _Table) -> tupl
             jax.nn.sigmoid(classes.logits)[order],
         )
 
-    return jax.vmap(one)(positions)
+    return jax.lax.map(one, positions)
 
 
 def sample_classes(
