@@ -211,10 +211,11 @@ def _models(
     if len({model.in_time for model in models}) < 2:
         return [specify(model, lists, term=terms, **options) for model in models]
     timeless: dict[str, Any] = options | {"exposure": "fixed", "window": None}
+    timed: dict[str, Any] = options | {"heterogeneity": None}
     found = []
     for model in models:
         if model.in_time:
-            found.append(specify(model, lists, term=terms, **options | {"heterogeneity": None}))
+            found.append(specify(model, lists, term=terms, **timed))
             continue
         forced = specify(model, lists, term=[term.lists for term in parse_terms(terms, lists)], **timeless)
         found += [forced, dataclasses.replace(forced, absorbing=())] if forced.absorbing else [forced]

@@ -209,7 +209,7 @@ def _hold_ids(table: Table, lists: Sequence[str]) -> bool:
     if min(map(len, values)) <= 2 or len(set.union(*values)) == sum(map(len, values)):
         return False
     filled = [np.count_nonzero(~table.missing(name)) for name in lists]
-    return sum(map(len, values)) > 0.7 * sum(filled)
+    return bool(sum(map(len, values)) > 0.7 * sum(filled))
 
 
 def _marks_some_rows(table: Table, name: str) -> bool:

@@ -71,7 +71,7 @@ def read_values(table: Table, name: str, codes: Sequence[str], formula: Formula 
         )
     places = np.where(is_known, np.cumsum(is_known) - 1, -1)
     if isinstance(values, pd.Categorical):
-        return pd.Categorical.from_codes(np.append(values.codes, -1)[places], values.categories)
+        return pd.Categorical.from_codes(np.append(values.codes.astype(int), -1)[places], values.categories)
     return np.append(values, np.nan)[places]
 
 
@@ -119,11 +119,11 @@ def build_profiles(
         raise InputError(f"{table.name}: two groups get one name when joined by '/'. Rename one of them.")
     design, basis = np.zeros((len(profiles), 0)), None
     if formula is not None:
-        values: dict[str, Values] = {
+        taken: dict[str, Values] = {
             name: _taken(coded[at][1], profiles[at].to_numpy()) for at, name in enumerate(variables)
         }
         factors = {
-            part.label: part.evaluate(lambda name: values[table.column(name)]) for part in formula.factors
+            part.label: part.evaluate(lambda name: taken[table.column(name)]) for part in formula.factors
         }
         people = (records["low"] + records["span"] / 2).to_numpy() / np.bincount(links.index)
         design, basis = _design(

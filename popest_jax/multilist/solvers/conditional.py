@@ -90,7 +90,7 @@ class Conditional(eqx.Module):
     def _points(self, coefficients: Vector, job: Job) -> tuple[Points, Float[np.ndarray, " node"]]:
         """The kernel's parameters at each point and each node of the frailty, and the nodes' log weights."""
         params, (dependence,), effects, departures = self._split(coefficients, job)
-        shifts = (job.design @ effects)[:, None]
+        shifts = jnp.dot(job.design, effects)[:, None]
         if self.is_interpolated:
             middle, reach = range_of(shifts)
             shifts = (middle + reach * CHEBYSHEV)[:, None]

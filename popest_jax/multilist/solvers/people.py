@@ -95,9 +95,9 @@ def interpolated(
     """
     effects, embedding = coefficients[own], np.eye(len(coefficients))[own]
 
-    def series(shares: ByPoint, effects: Vector, profiles: ArrayLike, cells: ArrayLike) -> Array:
+    def series(shares: ByPoint, effects: Vector, profiles: np.ndarray, cells: np.ndarray | int) -> Array:
         """The Chebyshev series through the points, by Clenshaw's recurrence."""
-        shifts = job.design @ effects
+        shifts = jnp.dot(job.design, effects)
         middle, reach = range_of(shifts)
         x, terms = ((shifts - middle) / reach)[profiles], (_TO_SERIES @ shares).T[cells]
         last, before = jnp.zeros_like(x), jnp.zeros_like(x)
