@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from benchmarks import epidemic_renewal as renewal
 from benchmarks.harness import data_file, fit_arguments
 from popest_jax import epidemic
 
@@ -50,6 +51,24 @@ def million_cases(folder: Path) -> list[object]:
     return fit_arguments(folder, _outbreak(1_250_000, times="exact"))
 
 
+def hundred_days(folder: Path) -> list[object]:
+    return fit_arguments(folder, pd.read_csv(data_file("epidemic/covid_italy.csv"))[:100])
+
+
+def generation_time_and_backtest(folder: Path) -> list[object]:
+    return [*hundred_days(folder), "--generation-time", "5,2", "--backtest", 8]
+
+
+def five_hundred_nowcasts(folder: Path) -> list[object]:
+    """Regions with 60 days of reports, which come four days late."""
+    generator, parts = np.random.default_rng(0), []
+    for region in range(500):
+        rates = renewal.reproduction(renewal.COURSES[region % 3], np.arange(-40, 60), generator)
+        counts = renewal.outbreak(rates, 10 * 30 ** generator.random(), generator)
+        parts.append(renewal.late(counts, generator).assign(region=region))
+    return fit_arguments(folder, pd.concat(parts), "--by", "region", "--no-cumulative")
+
+
 def twelve_pooled(folder: Path) -> list[object]:
     return fit_arguments(folder, _regions(12), "--by", "region", "--pool", *_KNOWN_PERIOD)
 
@@ -65,6 +84,9 @@ CASES = (
     fifty_three_cities,
     thousand_intervals,
     million_cases,
+    hundred_days,
+    generation_time_and_backtest,
+    five_hundred_nowcasts,
     twelve_pooled,
     five_hundred_groups_by_mle,
 )

@@ -83,7 +83,13 @@ def follow_future(
         course = reporting.future(edges[first : first + reporting.size + 1])
         start = _follow(reporting.system, start.values, course, start.belief, generator)
         parts.append(start.predictions)
-    return start._replace(predictions=jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts))
+    found = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+    # A rare draw explodes faster than the steps can follow. It has then reached everyone.
+    everyone = start.values["size"] * start.values["reporting"]
+    everyone = np.maximum(everyone, np.nanmax(reporting.series.typical))
+    ratios = [1, *(100 * reporting.constants[f"ratio {stream}"] for stream in range(1, found.count.shape[1]))]
+    counts = np.fmin(found.count, np.outer(ratios, everyone).round())
+    return start._replace(predictions=found._replace(count=counts))
 
 
 def forecast(reporting: Reporting, past: Followed, edges: Edges, generator: np.random.Generator) -> Followed:

@@ -21,8 +21,8 @@ _PRIORS = {
     "rho": "LogNormal(-8, 3.5)",
     "reporting": "Kumaraswamy(0.5, 1)",
     "cv": "Exponential(3)",
-    "drift": "LogNormal(-1.4, 0.7)",
-    "pull": "LogNormal(-1.5, 0.7)",
+    "drift": "LogNormal(-1.1, 0.55)",
+    "pull": "LogNormal(-1.9, 0.7)",
     "randomness": "1 + LogLogistic(0, 1.2)",
     "lateness": "LogNormal(0, 1)",
 }

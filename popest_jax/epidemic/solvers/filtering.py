@@ -27,7 +27,7 @@ _TINY = 1e-60
 _OUTLIERS = 0.04
 _OUTLIER_NOISE = 12.0  # Times the usual.
 # Under drifting transmission, surprises raise the noise and the drift for a while, and calm lowers them.
-_MEMORY, _NOISE_RESPONSE, _DRIFT_RESPONSE = 0.95, 0.15, 0.3
+_MEMORY, _NOISE_RESPONSE, _DRIFT_RESPONSE = 0.95, 0.15, 0.25
 _LEAST_KEPT = 0.02  # A correction is linear, and must not empty a compartment.
 
 

@@ -31,7 +31,7 @@ Draws = Float[Either, " draw"]
 Mean = Float[Either, "row draw"]
 Matrix = Float[Either, "row column draw"]
 
-INERTIA = 2.0
+INERTIA = 3.0
 _MOST_PULL = 1.5
 _LEAST_SUSCEPTIBLE = 0.3  # Behaviour makes up for no greater shortage of susceptibles than this.
 _INTRODUCTIONS = (
