@@ -10,12 +10,14 @@ from jaxtyping import Array, Float
 
 from popest_jax.inference.directions import NEWTON
 from popest_jax.inference.kernels import one_kernel
+from popest_jax.inference.matrices import inverse
 from popest_jax.inference.maximize import Evaluation, Settings, maximize
 
 Point = Float[np.ndarray, " parameter"]
 Square = Float[np.ndarray, "parameter parameter"]
 
 _DIFFERENCE = 1e-5
+_WIDEST = 10.0  # The standard deviation where the density is flat or curves upwards.
 
 
 class Laplace(NamedTuple):
@@ -44,12 +46,6 @@ def jacobian(values: Float[Any, "neighbour *shape"]) -> Float[Any, "*shape param
     return differences.transpose(*range(1, values.ndim), 0)
 
 
-def covariance_from(information: Square, widest: float = 10.0) -> Square:
-    """The inverse, with no standard deviation above `widest` where the density is flat or curves upwards."""
-    values, vectors = np.linalg.eigh(np.nan_to_num(information, posinf=0.0, neginf=0.0))
-    return (vectors / np.maximum(np.abs(values), widest**-2)) @ vectors.T
-
-
 def laplace(
     log_density: Callable[[Array, Any], Array], data: Any, start: Point, *, fused: bool = False
 ) -> Laplace:
@@ -57,7 +53,7 @@ def laplace(
     mode, converged, value, information = jax.device_get(
         _climb(log_density, fused, data, np.asarray(start, float))
     )
-    return Laplace(mode, covariance_from(information), bool(converged), float(value), information)
+    return Laplace(mode, inverse(information, _WIDEST**-2), bool(converged), float(value), information)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

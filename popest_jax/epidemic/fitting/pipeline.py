@@ -148,6 +148,7 @@ def _model_facts(parameters: Parameters, series: Series, options: Options) -> di
         "kind": parameters.dynamics.name,
         "transmission": "drifting" if parameters.drifting else "constant",
         "method": options.method,
+        "sampler": "importance" if parameters.by_filter else "nuts" if options.method == "nuts" else None,
         "times": "counts" if series.times is None else "exact",
         "noise": parameters.noise,
         "calibrated": options.calibration,
