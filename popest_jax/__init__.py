@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from popest_jax import epidemic, inference, multilist, register
     from popest_jax.results import Result, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ConvergenceError",
     "EstimationError",
