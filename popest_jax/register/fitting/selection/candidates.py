@@ -20,6 +20,7 @@ from popest_jax.register.fitting.selection.terms import (
     LAGS,
     NEEDS,
     PAIRS,
+    SPELLS,
     SPREAD,
     UNLINKED,
     Term,
@@ -85,6 +86,12 @@ class Candidates:
         if self.stated.never_linked is None:
             found[UNLINKED] = positions["never_linked"]
         return {name: own for name, places in found.items() if len(own := np.setdiff1d(places, [-1]))}
+
+    def may_choose(self, candidate: Candidate) -> bool:
+        """Only a survey, or an event after silent years, tells a quiet spell from absence. Without either, a
+        model with such spells is a mere rival: it could put any share of the absent down to them."""
+        is_anchored = self.stated.known_presence or {"death", "emigration"} & self.stated.events.keys()
+        return bool(is_anchored) or SPELLS not in candidate.terms
 
     def neighbours(self, candidate: Candidate) -> list[Candidate]:
         """The candidates with one term more or less, together with what that term needs or is needed by."""

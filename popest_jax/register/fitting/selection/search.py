@@ -99,7 +99,8 @@ def _search(panel: Panel, model: Model, job: Job) -> Arrays:
                 information,
                 best.bic + _RIVAL_REACH * max(misfit - freedom, MATERIAL_MISFIT * trials.people),
             )
-            if (found := min(trials.fitted.values(), key=lambda one: one.bic)).bic >= best.bic:
+            allowed = (one for one in trials.fitted.values() if family.may_choose(one.candidate))
+            if (found := min(allowed, key=lambda one: one.bic)).bic >= best.bic:
                 break
             best = found
         tried = [
@@ -179,6 +180,7 @@ def _foreseen_steps(trials: Trials, trial: Trial, information: Matrix) -> Iterat
             one
             for one in trials.candidates.neighbours(candidate)
             if (UNLINKED in one.terms) == (UNLINKED in trial.candidate.terms)
+            and trials.candidates.may_choose(one)
         ]
         foreseen = [trials.foreseen(trial, information, one) for one in steps]
         if not steps or min(one[0] for one in foreseen) >= bic:
