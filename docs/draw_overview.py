@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from popest_jax.options import SEED
 
 PANELS = {
-    "multilist": ("profile", "A hidden population"),
+    "multilist": ("posterior", "A hidden population"),
     "epidemic": ("fit", "An outbreak"),
     "register": ("overcoverage", "Listed, but no longer resident"),
 }

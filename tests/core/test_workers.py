@@ -48,9 +48,7 @@ def test_without_dask_the_message_names_the_extra(monkeypatch):
 
 def test_checkpoints_reuse_only_their_own_work(tmp_path):
     def run(value, subject="a", seed=0, **options):
-        return Checkpoints(tmp_path, {"data": subject}, {"seed": seed}, **options).once(
-            "key", lambda: (value,)
-        )[0]
+        return Checkpoints(tmp_path, {"data": subject}, [seed], **options).once("key", lambda: (value,))[0]
 
     assert [run(1), run(2), run(3, seed=1)] == [1, 1, 3]
     with pytest.raises(InputError, match="--overwrite"):

@@ -98,7 +98,7 @@ def _descend(
         moved = tables[best]
         fits.put(moved, tried.take(best))
         for row in best.tolist() if found.is_single else ():
-            tail = np.nan if tails is None else tails[0, terms[row]]
+            tail = np.nan if tails is None else float(tails[0, terms[row]])
             found.steps.append(Step(int(terms[row]), tried.take(row), tail))
 
 
