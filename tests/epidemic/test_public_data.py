@@ -167,10 +167,8 @@ def test_raw_reports_with_corrections_converge(table):
 
 
 def test_a_fast_epidemic_and_then_zeros_converges():
-    cases = [*epidemic.simulate(beta=3, gamma=1, intervals=12).data["cases"], *[0] * 110]
-    result = epidemic.fit(
-        pd.DataFrame({"day": range(122), "cases": cases}), transmission="constant", level=0.99
-    )
+    cases = [*epidemic.simulate(beta=3, gamma=1, intervals=12).data["cases"], *[0] * 300]
+    result = epidemic.fit(pd.DataFrame({"day": range(312), "cases": cases}))
     assert_converged(result)
     assert np.isfinite(result.log_likelihood)
     assert 1.5 < result.estimates["R0"].lower < 3 < result.estimates["R0"].upper
