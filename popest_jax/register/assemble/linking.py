@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -127,7 +127,9 @@ def open_links(folder: Path, match_ids: str | None) -> Iterator[Links]:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(0o700, parents=True)
         with duckdb.connect(scratch / "records.duckdb", config=config) as database:
-            database.execute("SET enable_progress_bar = false")
+            # In a notebook with no widgets DuckDB has no bar, and refuses the setting.
+            with suppress(duckdb.InvalidInputException):
+                database.execute("SET enable_progress_bar = false")
             yield Links(database, match_ids)
     except (OSError, duckdb.IOException, duckdb.OutOfMemoryException, duckdb.TransactionException) as error:
         raise WriteError(f"Cannot work in {folder}: {error}. Choose an --out with more room.") from error
