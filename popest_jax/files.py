@@ -177,11 +177,13 @@ def decode(raw: bytes, encoding: str | None = None, name: str = "The file") -> s
     """Text in the given encoding or, without one, in UTF-8, marked UTF-16 or Windows-1252."""
     from bs4.dammit import UnicodeDammit
 
+    if not raw:  # The library would log that it could not decode it.
+        return ""
     # Latin-1 takes any bytes, so the library never gets as far as guessing or replacing them.
     found = UnicodeDammit(raw, [encoding] if encoding else [], user_encodings=["utf-8", "cp1252", "latin-1"])
-    if raw and (found.original_encoding != encoding if encoding else found.original_encoding == "latin-1"):
+    if found.original_encoding != encoding if encoding else found.original_encoding == "latin-1":
         raise InputError(
             f"{name} is not {encoding or 'UTF-8 or Windows-1252'} text. Save it as UTF-8, or name its "
             "encoding with --encoding, such as shift_jis, gb18030, euc_kr, cp1250 or cp1251."
         )
-    return (found.unicode_markup or "") if raw else ""
+    return found.unicode_markup or ""
