@@ -9,7 +9,7 @@ from popest_jax.options import SEED
 
 PANELS = {
     "multilist": ("posterior", "A hidden population"),
-    "epidemic": ("fit", "An outbreak"),
+    "epidemic": ("forecast", "An outbreak"),
     "register": ("overcoverage", "Listed, but no longer resident"),
 }
 

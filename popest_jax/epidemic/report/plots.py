@@ -90,6 +90,9 @@ def draw_fit(
         ylabel=f"Cases per {unit}" if clock == "date" else "Cases per interval",
     )
     ax.set_ylim(bottom=0)
+    if forecast is not None:  # The far end of a forecast's band must not flatten the counts.
+        highest = np.nanmax([*shown["cases"], *shown["estimate"], *forecast["estimate"]])
+        ax.set_ylim(top=min(ax.get_ylim()[1], 2 * highest + 5))
     ax.legend()
 
 
