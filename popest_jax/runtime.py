@@ -3,10 +3,12 @@
 import functools
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -19,6 +21,7 @@ Item = TypeVar("Item")
 Output = TypeVar("Output")
 
 _CPU_BATCH_BYTES = 256 * 2**20
+MOST_MAPS = 40_000
 _THREAD = threading.local()
 
 
@@ -28,9 +31,23 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-def single_blas_thread() -> AbstractContextManager[object]:
-    """The matrices are small and the cores already busy, so BLAS threads would only wait on each other."""
-    return _blas().limit(limits=1)
+def make_room_for_programs(most_maps: int) -> None:
+    """Drop JAX's compiled programs, if the process holds more than this many memory maps.
+
+    JAX keeps every program, and each takes up to thousands of maps. Linux allows 65,530, and past that the
+    compiler crashes the process, which a notebook would reach after some dozens of unlike fits.
+    """
+    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > most_maps:
+        jax.clear_caches()
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """What every entry point runs under."""
+    make_room_for_programs(MOST_MAPS)
+    # The matrices are small and the cores already busy, so BLAS threads would only wait on each other.
+    with _blas().limit(limits=1):
+        yield
 
 
 def in_float64(function: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
@@ -38,7 +55,7 @@ def in_float64(function: Callable[Arguments, Output]) -> Callable[Arguments, Out
 
     @functools.wraps(function)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
-        with jax.enable_x64(True), single_blas_thread():
+        with jax.enable_x64(True), working():
             return function(*args, **kwargs)
 
     return wrapped

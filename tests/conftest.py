@@ -9,7 +9,7 @@ import matplotlib
 import pytest
 from hypothesis import settings
 
-from popest_jax import cli
+from popest_jax import cli, runtime
 
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -21,6 +21,12 @@ def pytest_configure(config):
     os.environ["POPEST_CACHE"] = str(config.rootpath / ".pytest_cache" / "programs")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share a GPU too.
     cli.common.use_compilation_cache()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Between files, so that no test of what compiles has its programs dropped midway."""
+    runtime.make_room_for_programs(15_000)
 
 
 @pytest.fixture(scope="session")

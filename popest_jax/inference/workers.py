@@ -15,7 +15,7 @@ import numpy as np
 
 from popest_jax.errors import InputError
 from popest_jax.progress import announce
-from popest_jax.runtime import Setting, core_count, single_blas_thread, thread_pool
+from popest_jax.runtime import Setting, core_count, thread_pool, working
 
 Output = TypeVar("Output")
 
@@ -92,7 +92,7 @@ IN_PLACE = _InPlace(Executor(), 1)
 @contextmanager
 def open_workers(scheduler: str | Executor | None = None) -> Iterator[Workers]:
     """Local threads by default, the Dask cluster at an address, or an executor that the caller owns."""
-    with single_blas_thread(), _open(scheduler) as workers:
+    with working(), _open(scheduler) as workers:
         yield workers
 
 
