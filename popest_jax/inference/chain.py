@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, UInt32
 from numpyro.infer import hmc_util
 
-from popest_jax.inference.kernels import one_kernel
+from popest_jax.inference.kernels import loop_around
 from popest_jax.inference.mixture import Mixture
 from popest_jax.runtime import stop_if_interrupted
 
@@ -64,7 +64,6 @@ def run_chain(
     draws: int,
     thinning: int = 1,
     adapt: bool = False,
-    fused: bool = False,
 ) -> Stretch:
     """Run on from `start`. Short calls keep the buffers small, and let Ctrl-C through."""
     turns = thinning * (1 if tuning.jumps is None else 2)
@@ -84,9 +83,7 @@ def run_chain(
                 -generator.exponential(size=len(jumps)),
             )
         key = generator.integers(2**32, size=2, dtype=np.uint32)
-        rows, step_size = _compiled(
-            log_density, fused, data, tuning, vectors, bars, key, len(moving) + 1, adapt
-        )
+        rows, step_size = _compiled(log_density, data, tuning, vectors, bars, key, len(moving) + 1, adapt)
         pieces.append(np.array(rows)[1 : len(moving) + 1])
         # A jump has no momentum, so its energy takes one from the distribution that NUTS would draw it from.
         kinetic = np.random.default_rng(key).chisquare(len(z), len(jumps)) / 2
@@ -102,16 +99,15 @@ def run_chain(
     )
 
 
-def lowered(log_density: LogDensity, data: Any, tuning: Tuning, *, fused: bool = False) -> jax.stages.Lowered:
+def lowered(log_density: LogDensity, data: Any, tuning: Tuning) -> jax.stages.Lowered:
     """The program that `run_chain` will need, ready to compile."""
     blanks = np.zeros((_BUFFER, len(tuning.centre))), np.zeros(_BUFFER), np.zeros(2, np.uint32)
-    return _compiled.lower(log_density, fused, jax.device_put(data), tuning, *blanks, 0, False)
+    return _compiled.lower(log_density, jax.device_put(data), tuning, *blanks, 0, False)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _compiled(log_density: LogDensity, fused: bool, *arguments: Any) -> Any:
-    turns = partial(_turns, log_density)
-    return (one_kernel(turns) if fused else turns)(*arguments)
+@partial(jax.jit, static_argnums=0)
+def _compiled(log_density: LogDensity, *arguments: Any) -> Any:
+    return loop_around(log_density, partial(_turns, log_density))(*arguments)
 
 
 def _turns(

@@ -13,7 +13,9 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from popest_jax.runtime import platform
 
 Output = TypeVar("Output")
+Density = TypeVar("Density", bound=Callable[..., Any])
 
+_TINY: set[Callable[..., Any]] = set()
 _PAYS = jax.__version_info__[:2] == (0, 10)  # Later releases are as fast without it.
 _NEXT_TO_NOTHING = -1.234567e-307
 _LIBRARY_SUM = 4096  # XLA hands a sum of this many terms to a library, which a kernel cannot call.
@@ -65,6 +67,17 @@ def one_kernel(function: Callable[..., Output]) -> Callable[..., Output]:
         return cast(Output, set_xla_metadata(output, xla_cpu_small_call="true", inlineable="false"))
 
     return tagged
+
+
+def tiny(log_density: Density) -> Density:
+    """Mark a log density that takes microseconds, so that the loops around it become one kernel."""
+    _TINY.add(log_density)
+    return log_density
+
+
+def loop_around(log_density: Callable[..., Any], loop: Callable[..., Output]) -> Callable[..., Output]:
+    """A loop that calls `log_density`: as `one_kernel` if that is `tiny`, and otherwise as it is."""
+    return one_kernel(loop) if log_density in _TINY else loop
 
 
 def _can_be_one(jaxpr: Jaxpr) -> bool:

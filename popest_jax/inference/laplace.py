@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from popest_jax.inference.directions import NEWTON
-from popest_jax.inference.kernels import one_kernel
+from popest_jax.inference.kernels import loop_around
 from popest_jax.inference.matrices import inverse
 from popest_jax.inference.maximize import Evaluation, Settings, maximize
 
@@ -21,6 +21,8 @@ _WIDEST = 10.0  # The standard deviation where the density is flat or curves upw
 
 
 class Laplace(NamedTuple):
+    """A normal approximation: the mode, the log density there (`value`), and minus its Hessian."""
+
     mode: Point
     covariance: Square
     converged: bool
@@ -46,25 +48,19 @@ def jacobian(values: Float[Any, "neighbour *shape"]) -> Float[Any, "*shape param
     return differences.transpose(*range(1, values.ndim), 0)
 
 
-def laplace(
-    log_density: Callable[[Array, Any], Array], data: Any, start: Point, *, fused: bool = False
-) -> Laplace:
+def laplace(log_density: Callable[[Array, Any], Array], data: Any, start: Point) -> Laplace:
     """The normal approximation to `log_density(position, data)`, searched for from `start`."""
-    mode, converged, value, information = jax.device_get(
-        _climb(log_density, fused, data, np.asarray(start, float))
-    )
+    mode, converged, value, information = jax.device_get(_climb(log_density, data, np.asarray(start, float)))
     return Laplace(mode, inverse(information, _WIDEST**-2), bool(converged), float(value), information)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _climb(
-    log_density: Callable[[Array, Any], Array], fused: bool, data: Any, start: Array
-) -> tuple[Any, ...]:
+@partial(jax.jit, static_argnums=0)
+def _climb(log_density: Callable[[Array, Any], Array], data: Any, start: Array) -> tuple[Any, ...]:
     def around(points: Array, data: Any) -> tuple[Array, Array]:
         return jax.lax.map(lambda point: jax.value_and_grad(log_density)(point, data), points)
 
     def objective(point: Array) -> Evaluation:
-        values, gradients = (one_kernel(around) if fused else around)(neighbours(point), data)
+        values, gradients = loop_around(log_density, around)(neighbours(point), data)
         hessian = jacobian(gradients)
         return Evaluation(values[0], gradients[0], -(hessian + hessian.T) / 2)
 

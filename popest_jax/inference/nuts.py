@@ -115,7 +115,6 @@ def sample(
     draws: int = DRAWS,
     seed: int = SEED,
     parallel: bool = True,
-    fused: bool = False,
 ) -> Posterior:
     """Sample `log_density(position, data)`, a normalised or unnormalised density on all of real space.
 
@@ -128,15 +127,14 @@ def sample(
         peaks: the known modes of a density with few parameters. Given these, chains also try independent
             jumps, from a mixture that is refined during warm-up, and so cross the valleys that NUTS cannot.
         parallel: whether chains share the cores. Turn it off inside `thread_map`. It changes no draw.
-        fused: compile each chain as `kernels.one_kernel`, which suits a density that takes microseconds.
     """
     data = jax.device_put(data)
     if covariance is None:
-        start, covariance, *_ = laplace(log_density, data, start, fused=fused)
+        start, covariance, *_ = laplace(log_density, data, start)
     centre = np.asarray(start, float)
     tuning = Tuning(centre, _square_root(np.asarray(covariance, float)), len(centre) ** -0.25, 0.8)
     sampler = _Chains(
-        partial(run_chain, log_density, data, fused=fused),
+        partial(run_chain, log_density, data),
         tuning._replace(jumps=resembling(peaks) if peaks else None),
         peaks,
         np.tile(centre, (chains, 1)),
@@ -218,7 +216,7 @@ class _Chains:
             self.tuning = self.tuning._replace(jumps=resembling(self.peaks, flat))
 
 
-def compiler(log_density: LogDensity, data: Any, size: int, *, fused: bool = False) -> Callable[[], Any]:
+def compiler(log_density: LogDensity, data: Any, size: int) -> Callable[[], Any]:
     """What compiles a later `sample` with `peaks`, for a thread to call beside the search for them.
 
     The tracing is done here. Threads that trace at once share inner functions by chance, so their programs
@@ -226,7 +224,7 @@ def compiler(log_density: LogDensity, data: Any, size: int, *, fused: bool = Fal
     """
     jumps = resembling([Laplace(np.zeros(size), np.eye(size), True, 0.0, np.eye(size))])
     tuning = Tuning(np.zeros(size), np.eye(size), 1.0, 0.8, jumps)
-    return lowered(log_density, data, tuning, fused=fused).compile
+    return lowered(log_density, data, tuning).compile
 
 
 def _square_root(covariance: Float[np.ndarray, "parameter parameter"]) -> np.ndarray:

@@ -7,12 +7,14 @@ from scipy.special import logsumexp
 from popest_jax import ConvergenceError, Result
 from popest_jax.epidemic.fitting import evidence
 from popest_jax.inference import diagnostics, nuts
+from popest_jax.inference.kernels import tiny
 from popest_jax.inference.laplace import laplace
 from popest_jax.inference.mixture import resembling
 
 pytestmark = pytest.mark.usefixtures("float64")
 
 
+@tiny
 def two_peaks(position, data):
     """A log-gamma coordinate beside a mixture of two normals with unequal weights and widths."""
     shape, gap = data
@@ -66,7 +68,7 @@ def test_too_few_draws_are_never_passed_as_converged():
 
 def test_jumps_give_separate_peaks_their_weights_and_the_bridge_their_total():
     data = (np.float64(2), np.float64(30))
-    peaks = [laplace(two_peaks, data, np.array([start, 0.0]), fused=True) for start in (29.9, 1.0)]
+    peaks = [laplace(two_peaks, data, np.array([start, 0.0])) for start in (29.9, 1.0)]
     posterior = nuts.sample(
         two_peaks,
         data,
@@ -74,7 +76,6 @@ def test_jumps_give_separate_peaks_their_weights_and_the_bridge_their_total():
         coordinates,
         covariance=peaks[0].covariance,
         peaks=peaks,
-        fused=True,
         draws=4000,
     )
     assert posterior.converged

@@ -73,7 +73,7 @@ def _sampled(
             },
             known,
         )
-        jobs += [nuts.compiler(log_density, target, size, fused=True), *outlook.compilers(reporting, names)]
+        jobs += [nuts.compiler(log_density, target, size), *outlook.compilers(reporting, names)]
     peaks, *_ = thread_map(operator.call, jobs)
     start = max(peaks, key=lambda peak: peak.log_mass)
     sampling = {
@@ -83,14 +83,7 @@ def _sampled(
         "parallel": options.alone,
     }
     found = nuts.sample(
-        log_density,
-        target,
-        start.mode,
-        quantities,
-        covariance=start.covariance,
-        peaks=peaks,
-        fused=True,
-        **sampling,
+        log_density, target, start.mode, quantities, covariance=start.covariance, peaks=peaks, **sampling
     )
     compared, generator = len(options.models) > 1, np.random.default_rng([options.seed, 2])
     wanted = min(

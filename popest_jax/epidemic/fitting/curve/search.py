@@ -58,7 +58,7 @@ def sampling_peaks(target: Target, series: Series) -> list[Laplace]:
 
 
 def _climbed(target: Target, starts: Points) -> list[Laplace]:
-    return [laplace(log_density, target, start, fused=True) for start in starts]
+    return [laplace(log_density, target, start) for start in starts]
 
 
 def _distinct(tops: list[Laplace]) -> list[Laplace]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from popest_jax.epidemic.fitting.curve.coordinates import WEEKDAY_SPREAD, Coordinates, Logs
 from popest_jax.epidemic.solvers.likelihood import Model, Observations, reported_shares
 from popest_jax.epidemic.solvers.stepper import Curve, Scalar, solve
-from popest_jax.inference.kernels import map_rows
+from popest_jax.inference.kernels import map_rows, tiny
 
 Position = Float[Array, " coordinate"]
 
@@ -67,6 +67,7 @@ class _Point(NamedTuple):
     log_density: Scalar
 
 
+@tiny
 @jax.jit
 def log_density(position: Position, target: Target) -> Scalar:
     return _evaluate(position, target).log_density
