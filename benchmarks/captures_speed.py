@@ -8,7 +8,7 @@ import pandas as pd
 
 from benchmarks.harness import Comparison, Timing, data_file, run_r, time_call
 from popest_jax import register
-from popest_jax.register.fitting import fit_tests
+from popest_jax.register.fitting.captures import fit_tests
 
 _READ = """
 data <- read.csv(commandArgs(TRUE)[1], colClasses = c(ch = "character"), stringsAsFactors = TRUE)

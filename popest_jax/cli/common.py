@@ -29,21 +29,19 @@ Data = Annotated[
     typer.Argument(metavar="DATA", help="A CSV, Excel, Parquet, Stata or SAS file, or a Parquet folder."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
-Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Also write result.json, the tables and report.html here.")
-]
-SimulateOut = Annotated[Path | None, typer.Option(metavar="DIR", help="Write the data and the truth here.")]
-Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same result.")]
-Level = Annotated[float, typer.Option(metavar="FRACTION", help="The level of every interval.")]
-By = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="One fit per group. Repeatable.")]
-Method = Annotated[str, typer.Option(metavar="mle|nuts", help="Maximum likelihood, or posterior sampling.")]
-Chains = Annotated[int | None, typer.Option(metavar="N", help="Chains, for --method nuts.")]
-Draws = Annotated[int | None, typer.Option(metavar="N", help="Draws per chain, after warm-up.")]
-Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook that has several.")]
-Decimal = Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark, where it is ambiguous.")]
+Out = Annotated[Path | None, option("DIR", "Also write result.json, the tables and report.html here.")]
+SimulateOut = Annotated[Path | None, option("DIR", "Write the data and the truth here.")]
+Seed = Annotated[int, option("N", "The same seed gives the same result.")]
+Level = Annotated[float, option("FRACTION", "The level of every interval.")]
+By = Annotated[list[str] | None, option("COLUMN", "One fit per group. Repeatable.")]
+Method = Annotated[str, option("mle|nuts", "Maximum likelihood, or posterior sampling.")]
+Chains = Annotated[int | None, option("N", "Chains, for --method nuts.")]
+Draws = Annotated[int | None, option("N", "Draws per chain, after warm-up.")]
+Sheet = Annotated[str | None, option("NAME", "The sheet of a workbook that has several.")]
+Decimal = Annotated[str | None, option(".|,", "The decimal mark, where it is ambiguous.")]
 DateOrder = Annotated[
     str | None,
-    typer.Option(metavar="dmy|mdy|ymd", help="The order of a date's parts, where it is ambiguous."),
+    option("dmy|mdy|ymd", "The order of a date's parts, where it is ambiguous."),
 ]
 Encoding = Annotated[
     str | None,

@@ -29,6 +29,7 @@ _COMPARISONS = {
 
 
 def calculate(node: ast.expr, values: Sequence[Any]) -> Any:
+    """The value of an expression in which `v0`, `v1`, ... stand for these `values`."""
     match node:
         case ast.Name(name) if re.fullmatch(r"v\d+", name):
             return values[int(name[1:])]

@@ -94,9 +94,8 @@ class Basis:
             return values
         places = np.append(pd.Index(self.levels[label]).get_indexer(values.categories), -1)
         if label in self.open_ended:
-            places[:-1][values.categories.astype(float) > float(self.levels[label][-1])] = (
-                len(self.levels[label]) - 1
-            )
+            is_later = values.categories.astype(float) > float(self.levels[label][-1])
+            places[:-1][is_later] = len(self.levels[label]) - 1
         places = places[values.codes]
         if (places < 0).any():
             raise InputError(
@@ -108,6 +107,7 @@ class Basis:
 
 
 def learn_basis(name: str, formula: Formula, parts: Sequence[Scored], notes: list[str]) -> Basis:
+    """The columns of the formula for `name` that these data can estimate. `notes` gains what was dropped."""
     if not any(part.steps.any() for part in parts):
         raise EstimationError(
             f"No year in the data says anything about {name}. People must be followed for longer."

@@ -31,6 +31,7 @@ _TOKEN = re.compile(
 _NAME = re.compile(r"`.+`|[^\W\d][\w.]*", re.DOTALL)
 _FUNCTIONS = ("bands", "C", "lag", *MATH)
 _OPERATORS = ("+", "-", "*", ":", "/", "(", ")", "0", "1")
+_AS_PYTHON = {"^": "**", "&": "and", "|": "or"}  # As in R, comparisons bind first.
 
 # Numbers, or categories whose order is that of the levels.
 Values: TypeAlias = "np.ndarray | pd.Categorical[Any]"
@@ -74,15 +75,8 @@ class Factor:
                 )
         with np.errstate(all="ignore"):
             # A variable by itself may stay in small whole numbers, in which arithmetic could overflow.
-            numbers = (
-                values[0]
-                if self.is_variable
-                else calculate(
-                    self.expression,
-                    [one if isinstance(one, pd.Categorical) else one.astype(float) for one in values],
-                )
-            )
-        numbers = np.asarray(numbers)
+            floats = (one if isinstance(one, pd.Categorical) else one.astype(float) for one in values)
+            numbers = np.asarray(values[0] if self.is_variable else calculate(self.expression, [*floats]))
         if self.cuts:
             bands = np.where(np.isnan(numbers), -1, np.searchsorted(self.cuts, numbers, side="right"))
             edges = [level_name(cut) for cut in self.cuts]
@@ -93,8 +87,12 @@ class Factor:
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """`skeleton` is the formula with `f0`, `f1`, ... in place of its factors. `groups` are those in (1 |
-    x)."""
+    """A parsed formula.
+
+    Attributes:
+        skeleton: its text, with `f0`, `f1`, ... in place of the `factors`.
+        groups: the x of each (1 | x).
+    """
 
     factors: tuple[Factor, ...]
     skeleton: str
@@ -134,11 +132,13 @@ def lagged(name: str) -> str | None:
     return name[4:-1] if name.startswith("lag(") and name.endswith(")") else None
 
 
-def level_name(number: float) -> str:
-    return f"{number + 0.0:.15g}"
+def level_name(level: float | str) -> str:
+    """A level as text: 2.0 is "2"."""
+    return level if isinstance(level, str) else f"{level + 0.0:.15g}"
 
 
 def as_levels(numbers: np.ndarray) -> pd.Categorical:
+    """Numbers as categories, in rising order."""
     codes, distinct = pd.factorize(numbers, sort=True)
     recode, names = pd.factorize(pd.Index([level_name(number) for number in distinct]))
     return pd.Categorical.from_codes(np.append(recode, -1)[codes], names)
@@ -247,20 +247,15 @@ def _factor(tokens: list[str]) -> Factor:
         for k in range(len(tokens) - 3)
         if (tokens[k], tokens[k + 1], tokens[k + 3]) == ("lag", "(", ")") and _NAME.fullmatch(tokens[k + 2])
     ]:
-        tokens = [
-            *tokens[: places[0]],
-            f"`lag({tokens[places[0] + 2].strip('`')})`",
-            *tokens[places[0] + 4 :],
-        ]
+        k = places[0]
+        tokens = [*tokens[:k], f"`lag({tokens[k + 2].strip('`')})`", *tokens[k + 4 :]]
     for token, following in zip(tokens, [*tokens[1:], ""], strict=True):
         if _NAME.fullmatch(token) and following == "(":
             if token not in _FUNCTIONS:
                 raise unknown("function", token, _FUNCTIONS)
         elif _NAME.fullmatch(token):
             token = variables.setdefault(token.strip("`"), f"v{len(variables)}")
-        source.append(
-            {"^": "**", "&": "and", "|": "or"}.get(token, token)
-        )  # As in R, comparisons bind first.
+        source.append(_AS_PYTHON.get(token, token))
     try:
         factor = _from_syntax(label, tuple(variables), ast.parse(" ".join(source), mode="eval").body)
         with np.errstate(all="ignore"):
@@ -289,6 +284,5 @@ def _from_syntax(label: str, variables: tuple[str, ...], node: ast.expr) -> Fact
         case ast.Call(ast.Name("C"), [inner], []):
             return Factor(label, variables, inner, as_levels=True)
         case ast.Call(ast.Name("C"), [inner, ast.Constant(str() | int() | float() as level)], []):
-            baseline = level if isinstance(level, str) else level_name(level)
-            return Factor(label, variables, inner, as_levels=True, baseline=baseline)
+            return Factor(label, variables, inner, as_levels=True, baseline=level_name(level))
     return Factor(label, variables, node)

@@ -21,6 +21,7 @@ Arrays = tuple[Any, ...]
 
 
 def digest(content: Any) -> str:
+    """The SHA-256 of anything that JSON can hold, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()
 
 

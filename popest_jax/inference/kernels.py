@@ -57,10 +57,8 @@ def one_kernel(function: Callable[..., Output]) -> Callable[..., Output]:
             output = function(*structure.unflatten(restored))
             return jax.tree.map(lambda leaf: leaf + jnp.asarray(zero, leaf.dtype), output)
 
-        compiled, passed = (
-            jax.jit(kernel),
-            jax.lax.optimization_barrier([leaf for leaf in leaves if np.size(leaf)]),
-        )
+        compiled = jax.jit(kernel)
+        passed = jax.lax.optimization_barrier([leaf for leaf in leaves if np.size(leaf)])
         output = compiled(passed)
         if not _can_be_one(compiled.trace(passed).jaxpr.jaxpr):
             return output

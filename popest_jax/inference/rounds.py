@@ -28,6 +28,8 @@ _FLOAT32_DECREMENT = 1e-3
 
 
 class Optimum(NamedTuple):
+    """Where a search ended, with the log-likelihood and the information matrix there."""
+
     params: Vector
     value: float
     information: Matrix

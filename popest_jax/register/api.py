@@ -14,7 +14,8 @@ from popest_jax.files import PathLike, write_text
 from popest_jax.inference.workers import open_workers
 from popest_jax.options import LEVEL, SEED, check_flag
 from popest_jax.register.data.spec import Spec, SpecLike
-from popest_jax.register.fitting import capture_pipeline, pipeline
+from popest_jax.register.fitting import pipeline
+from popest_jax.register.fitting.captures import pipeline as capture_pipeline
 from popest_jax.register.fitting.fitted import ModelLike, as_model, save
 from popest_jax.register.fitting.job import Job
 from popest_jax.register.models import model_and_spec

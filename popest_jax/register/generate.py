@@ -14,7 +14,7 @@ from popest_jax.errors import unknown
 from popest_jax.files import write_text
 from popest_jax.formulas.design import Basis
 from popest_jax.register.data import events as kinds
-from popest_jax.register.data.histories import MISSED, UNIDENTIFIED, Notation
+from popest_jax.register.data.captures.histories import MISSED, UNIDENTIFIED, Notation
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.data.steps import Columns
 from popest_jax.register.models.base import Model

@@ -88,14 +88,7 @@ def _first_full_row(rows: Sequence[list[str]]) -> int:
     common = {column for column, count in usage.items() if 3 * count > most}
     for index, columns in enumerate(filled):
         cells = [cell for cell in rows[index] if cell]
-        is_label = (
-            len(cells) < 3 and _kind(cells[-1] if cells else "") != "text"
-        )  # As in `Exported: 2020-05-01`.
-        if not cells or (
-            cells[0].endswith(":") and (is_label or (len(cells) < 3 and not cells[-1].endswith(":")))
-        ):
-            continue
-        if len(cells) == 1 and (cells[0].endswith(":") or cells[0].startswith("#")):
+        if not cells or _is_remark(cells):
             continue
         # With one column, only the gap below it tells a title from the header.
         below = rows[index + 2] if index + 2 < len(rows) and not filled[index + 1] else []
@@ -105,13 +98,19 @@ def _first_full_row(rows: Sequence[list[str]]) -> int:
         # R and pandas leave their row labels unnamed, and people their columns of remarks.
         unnamed = common - columns
         following = next((row for row in rows[index + 1 :] if any(row)), [])
-        is_over_data = any(_kind(cell) != "text" for cell in following if cell) and 2 * len(columns) >= len(
-            common
-        )
+        is_wide = 2 * len(columns) >= len(common)
+        is_over_data = is_wide and any(_kind(cell) != "text" for cell in following if cell)
         is_header = not unnamed or (len(common) > 2 and unnamed == {min(common)}) or is_over_data
         if is_header and not is_title:
             return index
     return next((index for index, columns in enumerate(filled) if columns), 0)
+
+
+def _is_remark(cells: list[str]) -> bool:
+    """Such as `# comment`, `Notes:` or `Exported:, 2020-05-01`."""
+    if len(cells) == 1:
+        return cells[0].endswith(":") or cells[0].startswith("#")
+    return len(cells) == 2 and cells[0].endswith(":") and not cells[1].endswith(":")
 
 
 def _kind(cell: str) -> str:

@@ -136,9 +136,8 @@ def plain_column(values: pd.Series) -> pd.Series | pd.Categorical:
     if isinstance(values.dtype, pd.CategoricalDtype) and values.cat.categories.dtype.kind in "fM":
         values = values.astype(values.cat.categories.dtype)
     if isinstance(values.dtype, pd.PeriodDtype):
-        spelling = {"period[M]": "%Y-%m", "period[Q-DEC]": "%Y-Q%q", "period[Y-DEC]": "%Y"}.get(
-            str(values.dtype)
-        )
+        spellings = {"period[M]": "%Y-%m", "period[Q-DEC]": "%Y-Q%q", "period[Y-DEC]": "%Y"}
+        spelling = spellings.get(str(values.dtype))
         values = values.dt.strftime(spelling) if spelling else values.dt.end_time.dt.normalize()
     if values.dtype == object:
         values = values.infer_objects()

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from popest_jax.register.fitting import contingency, fit_tests
+from popest_jax.register.fitting.captures import contingency, fit_tests
 
 R2UCARE = {
     "dipper": {"3.SR": (1.773, 5, -0.054), "3.SM": (2.873, 3), "2.CT": (9.463, 4, -1.538), "2.CL": (0, 0)},

@@ -6,7 +6,7 @@ import pytest
 
 from popest_jax import register
 from popest_jax.errors import InputError
-from popest_jax.register.fitting.capture_pipeline import reader
+from popest_jax.register.fitting.captures.pipeline import reader
 from popest_jax.register.models import model_and_spec
 from popest_jax.register.solvers.encoding import covariates_of
 from popest_jax.tables import read_table

@@ -14,7 +14,7 @@ from popest_jax import files
 from popest_jax.errors import InputError, unknown
 from popest_jax.formulas.parsing import Factor, parse_formula
 from popest_jax.options import check_choice, check_count, check_flag
-from popest_jax.register.data.capture_keys import CaptureKeys, check_text
+from popest_jax.register.data.captures.keys import CaptureKeys, check_text
 from popest_jax.tables import name_key
 
 FORMAT = 1

@@ -17,6 +17,7 @@ from popest_jax.register.solvers.partitions import prepare
 
 
 def reduced_specs(spec: Spec, required: bool = True) -> dict[str, Spec]:
+    """The simpler specs that --compare fits, by name. With `required`, to have none is an error."""
     found = {}
     if spec.false_positives:
         formulas = {

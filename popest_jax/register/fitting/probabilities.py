@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
+from scipy.special import expit
 
 from popest_jax.errors import InputError, first_few, unknown
 from popest_jax.formulas.design import Scored
@@ -67,13 +68,15 @@ def tables(
             label: pd.Categorical(column) if column.dtype == "category" else column.to_numpy()
             for label, column in frame.items()
         }
-        cells = [
-            [f"{label}={item if isinstance(item, str) else level_name(item)}" for item in column]
-            for label, column in frame.items()
-        ]
-        wanted[name] = values, [", ".join(parts) for parts in zip(*cells, strict=True)] or [""]
+        wanted[name] = values, profile_labels(values)
     found = {"probabilities": table_at(model, wanted, level)}
     return found | ({"profiles": predict(model, profiles, level=level)} if profiles else {})
+
+
+def profile_labels(values: Mapping[str, Values]) -> list[str]:
+    """Such as "sex=F, age=40" for each profile. With no factors there is one, with an empty label."""
+    cells = [[f"{label}={level_name(item)}" for item in column] for label, column in values.items()]
+    return [", ".join(parts) for parts in zip(*cells, strict=True)] or [""]
 
 
 def profile_values(structure: Structure, given: Mapping[str, Any]) -> dict[str, dict[str, Values]]:
@@ -140,19 +143,14 @@ def _factor_value(structure: Structure, factor: Factor, given: Mapping[str, Any]
     bases = structure.bases.values()
     levels = [level for basis in bases for level in (basis.levels | basis.groups).get(factor.label, ())]
     if factor.is_variable and levels:
-        value = given[name_key(factor.variables[0])]
-        text = value if isinstance(value, str) else level_name(value)
+        text = level_name(given[name_key(factor.variables[0])])
         if text not in levels:
             raise unknown("level", text, dict.fromkeys(levels), factor.label)
         return pd.Categorical([text])
 
     def number(name: str) -> np.ndarray:
-        cell = Table(
-            pd.DataFrame({name: as_text(pd.Series([str(given[name_key(name)])]))}, [1]),
-            "--profile",
-            "",
-            decimal=".",
-        )
+        text = as_text(pd.Series([str(given[name_key(name)])]))
+        cell = Table(pd.DataFrame({name: text}, [1]), "--profile", "", decimal=".")
         value = cell.indicators(name) if cell.kind(name) == "indicator" else cell.numbers(name)
         if np.isnan(value).any():
             raise InputError(f"--profile needs a number for {name}.")
@@ -184,10 +182,6 @@ def _in_order(function: Callable[..., dict[str, Array]], *arguments: object) -> 
     return OrderedDict(function(*arguments))  # JAX sorts the keys of a plain dict.
 
 
-def _expit(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits))
-
-
 def summary_of(model: FittedModel, values: Float[np.ndarray, "point profile"], level: float) -> np.ndarray:
     """The estimate and limits for each profile. A probability at 0 or 1 has a value and no limits."""
     along_flat, drawn = model.split(values[1:] - values[0])
@@ -196,7 +190,7 @@ def summary_of(model: FittedModel, values: Float[np.ndarray, "point profile"], l
         # The Wald interval of the logit, without the noise of quantiles.
         inside = (estimate + np.vstack([0 * estimate, drawn])).clip(1e-300, 1 - 1e-16)
         logits = np.log(inside) - np.log1p(-inside)
-        limits = _expit(logits[0] + np.outer([-1, 1], normal_quantile(level) * logits[1:].std(axis=0)))
+        limits = expit(logits[0] + np.outer([-1, 1], normal_quantile(level) * logits[1:].std(axis=0)))
     elif len(drawn):
         limits = (estimate + central_quantiles(drawn, level)).clip(0, 1)
         estimate = estimate + np.median(drawn, axis=0) if model.drawn_from == "posterior" else estimate
@@ -208,6 +202,7 @@ def summary_of(model: FittedModel, values: Float[np.ndarray, "point profile"], l
 
 
 def table_at(model: FittedModel, wanted: Labelled, level: float) -> pd.DataFrame:
+    """Each formula's probabilities at its `wanted` profiles, with intervals, and the classes' shares."""
     structure, points, design = model.structure, model.points(), OrderedDict()
     formulas, constant = structure.statement.formulas(structure.spec), set()
     for name, (values, labels) in wanted.items():
@@ -227,9 +222,8 @@ def table_at(model: FittedModel, wanted: Labelled, level: float) -> pd.DataFrame
     rows = []
     for name, by_label in zip([*wanted, ""], found, strict=True):
         labels = wanted[name][1] if name else [""]
-        for probability, values in (
-            _without_states(structure, name, by_label) if name in constant else by_label
-        ).items():
+        shown = _without_states(structure, name, by_label) if name in constant else by_label
+        for probability, values in shown.items():
             figures = summary_of(model, np.asarray(values, float)[: len(points), : len(labels)], level)
             rows += [(probability, label, *row) for label, row in zip(labels, figures, strict=True)]
     return pd.DataFrame(rows, columns=_COLUMNS)

@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from popest_jax.errors import InputError, unknown
 from popest_jax.formulas.parsing import Values
-from popest_jax.register.data.histories import MISSED, NOT_SURVEYED, Notation
+from popest_jax.register.data.captures.histories import MISSED, NOT_SURVEYED, Notation
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.data.steps import StepMask, Steps
 from popest_jax.register.models.base import LOG_ZERO, Coefficients, Logits, Model, Record, Regression

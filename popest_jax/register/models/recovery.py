@@ -13,7 +13,7 @@ from collections.abc import Mapping
 import jax
 from jaxtyping import ArrayLike
 
-from popest_jax.register.data.histories import Notation
+from popest_jax.register.data.captures.histories import Notation
 from popest_jax.register.models.base import Coefficients, Logits, Record, Regression
 from popest_jax.register.models.cjs import DEAD
 from popest_jax.register.models.multistate import Multistate

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from popest_jax.register.data.histories import UNIDENTIFIED, Notation, is_caught
+from popest_jax.register.data.captures.histories import UNIDENTIFIED, Notation, is_caught
 from popest_jax.register.models.base import Coefficients, Logits, Record, Regression
 from popest_jax.register.models.multistate import Multistate
 

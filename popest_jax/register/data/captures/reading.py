@@ -1,6 +1,6 @@
 """From a table to checked capture histories, with a count of everything unusual in it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,13 +8,20 @@ from jaxtyping import Float, Int
 
 from popest_jax.errors import InputError, first_few, unknown
 from popest_jax.formulas.parsing import Factor, level_name
-from popest_jax.register.data import layouts
-from popest_jax.register.data.capture_covariates import read_capture_covariates
+from popest_jax.register.data.captures import layouts
+from popest_jax.register.data.captures.covariates import read_capture_covariates
+from popest_jax.register.data.captures.histories import (
+    MISSED,
+    NOT_SURVEYED,
+    RECOVERED,
+    Histories,
+    Notation,
+    is_caught,
+)
+from popest_jax.register.data.captures.layouts import Encounters
+from popest_jax.register.data.captures.marks import read_marks
 from popest_jax.register.data.covariates import MISSING, Covariate, from_numbers
 from popest_jax.register.data.findings import Finding, Reading
-from popest_jax.register.data.histories import MISSED, NOT_SURVEYED, RECOVERED, Histories, Notation, is_caught
-from popest_jax.register.data.layouts import Encounters
-from popest_jax.register.data.marks import read_marks
 from popest_jax.register.data.rules import offenders
 from popest_jax.register.data.spec import Spec
 from popest_jax.tables import Table, name_key, roles
@@ -86,37 +93,37 @@ def read_histories(
     kept = kept[_fixed_order(animals.take(kept))]
     animals = animals.take(kept)
 
+    notes += _notes_on_time(animals, factors)
+    read = _description(animals, found, notation, groups)
+    return Reading(
+        animals, ids[kept], _findings(animals, len(table), left_out), notes, left_out, read, columns
+    )
+
+
+def _notes_on_time(animals: Histories, factors: Sequence[Factor]) -> Iterator[str]:
     if any(one.is_variable and not one.as_levels and name_key(one.label) == "time" for one in factors):
-        notes.append("'time' enters as a straight line. For one value on each occasion, write C(time).")
-    at_risk = (animals.seen == MISSED) & (np.cumsum(is_caught(animals.seen), axis=1) > 0)
-    if (
-        len(empty := np.flatnonzero(at_risk.any(axis=0) & ~is_caught(animals.seen).any(axis=0)))
-        and not spec.fixed
-    ):
-        notes.append(
+        yield "'time' enters as a straight line. For one value on each occasion, write C(time)."
+    caught = is_caught(animals.seen)
+    at_risk = (animals.seen == MISSED) & (np.cumsum(caught, axis=1) > 0)
+    empty = np.flatnonzero(at_risk.any(axis=0) & ~caught.any(axis=0))
+    if len(empty) and not animals.spec.fixed:
+        yield (
             f"No animal was seen on occasion {first_few(empty + 1)}, which is taken as a survey that "
             "found none. If there was no survey, write . for it, or "
             f'detection = {{ "time == {empty[0] + 1}" = 0 }} under [fixed].'
         )
-    findings = [
-        Finding("rows read", len(table)),
-        *(
-            Finding(f"rows with {rule}", count, "left out")
-            for rule, count in left_out.groupby("rule").size().items()
-        ),
-        Finding("animals", int(animals.counts.sum())),
-        Finding(
-            "animals lost at their last capture",
-            int(animals.counts[animals.lost].sum()),
-            "followed no further",
-        ),
-        Finding(
-            "animals first seen on the last occasion",
-            int(animals.counts[animals.release == len(clock) - 1].sum()),
-        ),
+
+
+def _findings(animals: Histories, rows: int, left_out: pd.DataFrame) -> list[Finding]:
+    counts, by_rule = animals.counts.astype(int), left_out.groupby("rule").size()
+    is_late = animals.release == len(animals.clock) - 1
+    return [
+        Finding("rows read", rows),
+        *(Finding(f"rows with {rule}", count, "left out") for rule, count in by_rule.items()),
+        Finding("animals", int(counts.sum())),
+        Finding("animals lost at their last capture", int(counts[animals.lost].sum()), "followed no further"),
+        Finding("animals first seen on the last occasion", int(counts[is_late].sum())),
     ]
-    read = _description(animals, found, notation, groups)
-    return Reading(animals, ids[kept], findings, notes, left_out, read, columns)
 
 
 def _ids(table: Table, spec: Spec, found: Encounters, columns: dict[str, str]) -> pd.Index:

@@ -126,6 +126,7 @@ def _is_in(value: Any, low: float, high: float = math.inf) -> bool:
 
 
 def check_text(key: str, value: object) -> str:
+    """The value of a spec's key, which must be text that is not blank."""
     if not isinstance(value, str) or not value.strip():
         raise InputError(f"{key} must be text between quotes, not {value!r}.")
     return value

@@ -9,12 +9,12 @@ import pandas as pd
 from scipy import special
 
 from popest_jax.formulas.parsing import Factor, level_name
+from popest_jax.register.data.captures.histories import NOT_SURVEYED, UNIDENTIFIED, Histories, is_caught
 from popest_jax.register.data.covariates import Covariate
-from popest_jax.register.data.histories import NOT_SURVEYED, UNIDENTIFIED, Histories, is_caught
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.data.steps import distinct
-from popest_jax.register.fitting import fit_tests
-from popest_jax.register.fitting.fit_tests import DETECTS, TRANSIENCE, TRAP_DEPENDENCE
+from popest_jax.register.fitting.captures import fit_tests
+from popest_jax.register.fitting.captures.fit_tests import DETECTS, TRANSIENCE, TRAP_DEPENDENCE
 from popest_jax.register.models.base import Model
 from popest_jax.register.solvers.partitions import Prepared, prepare
 from popest_jax.tables import name_key
@@ -80,23 +80,11 @@ def diagnose(animals: Histories, factors: Sequence[Factor], by_state: bool) -> D
     rest = tests[~tests["detects"].isin(failures)]
     c_hat = float(rest["statistic"].sum() / rest["df"].sum()) if rest["df"].sum() else np.nan
     is_dispersed = fit_tests.p_value(rest["statistic"].sum(), rest["df"].sum()) < _DISPERSION_LEVEL
-    total = {
-        "test": "all",
-        "detects": "",
-        "statistic": tests["statistic"].sum(),
-        "df": int(tests["df"].sum()),
-    }
-    tests = pd.concat([tests, pd.DataFrame([total])], ignore_index=True)
-    components = components[components["df"] > 0][
-        ["test", "group", "occasion", "state", "statistic", "df", "z"]
-    ]
-    components = components.assign(z=components["z"].where(components["test"].isin(fit_tests.SIGNED)))
-    tests, components = (
-        table.assign(
-            p_value=fit_tests.p_value(table["statistic"].to_numpy(float), table["df"].to_numpy(float))
-        )
-        for table in (tests, components.sort_values("test", kind="stable", ignore_index=True))
-    )
+    total = {"test": "all", "detects": "", "statistic": tests["statistic"].sum(), "df": tests["df"].sum()}
+    tests = fit_tests.with_p_values(pd.concat([tests, pd.DataFrame([total])], ignore_index=True))
+    columns = ["test", "group", "occasion", "state", "statistic", "df", "z"]
+    components = components.loc[components["df"] > 0, columns]
+    components = fit_tests.with_p_values(components.sort_values("test", kind="stable", ignore_index=True))
     return Diagnosis(tests, components, failures, c_hat, c_hat if is_dispersed else 1.0, is_coarse, caveat)
 
 
@@ -139,9 +127,7 @@ def _groups(animals: Histories, by: Mapping[str, Covariate]) -> Iterator[tuple[s
     order = np.argsort(group, kind="stable")
     for members, row in zip(np.split(order, np.cumsum(np.bincount(group))[:-1]), examples, strict=True):
         values = {name: one.values.tolist()[one.codes[row]] for name, one in by.items()}
-        label = ", ".join(
-            f"{name}={one if isinstance(one, str) else level_name(one)}" for name, one in values.items()
-        )
+        label = ", ".join(f"{name}={level_name(one)}" for name, one in values.items())
         if len(members) > 1 or row == examples[0]:
             yield label, members, np.flatnonzero(surveyed & ~skipped[row])
 
@@ -155,9 +141,8 @@ def is_lacking(failure: str, asked: Prepared) -> bool:
     if not {name_key(term), *_AGES} & {name_key(one) for factor in factors for one in factor.variables}:
         return True
     wider = allowing_for([failure], structure.statement, structure.spec)
-    return len(prepare(asked.people.under(wider), structure.statement, []).structure.names) > len(
-        structure.names
-    )
+    names = prepare(asked.people.under(wider), structure.statement, []).structure.names
+    return len(names) > len(structure.names)
 
 
 def allowing_for(failures: Sequence[str], model: Model, spec: Spec) -> Spec:
@@ -165,7 +150,6 @@ def allowing_for(failures: Sequence[str], model: Model, spec: Spec) -> Spec:
     formulas, regressions = dict(spec.formulas), model.regressions()
     for name, term in (CORRECTIONS[failure] for failure in failures):
         if name in regressions:
-            formulas[name] = f"{formulas.get(name, regressions[name].default)} + {term}".replace(
-                "~ 1 + ", "~ "
-            )
+            written = formulas.get(name, regressions[name].default)
+            formulas[name] = f"{written} + {term}".replace("~ 1 + ", "~ ")
     return dataclasses.replace(spec, formulas=formulas)

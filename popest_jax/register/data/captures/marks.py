@@ -4,8 +4,14 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from popest_jax.errors import InputError, first_few
-from popest_jax.register.data.histories import MISSED, NOT_SURVEYED, RECOVERED, UNIDENTIFIED, Notation
-from popest_jax.register.data.layouts import MISSED_MARK, UNSURVEYED_MARK, Encounters
+from popest_jax.register.data.captures.histories import (
+    MISSED,
+    NOT_SURVEYED,
+    RECOVERED,
+    UNIDENTIFIED,
+    Notation,
+)
+from popest_jax.register.data.captures.layouts import MISSED_MARK, UNSURVEYED_MARK, Encounters
 from popest_jax.register.data.spec import Spec
 from popest_jax.tables import Table
 
@@ -31,16 +37,13 @@ def read_marks(
 
     marks, dead = found.marks, None
     if notation.live_dead:
-        if marks.shape[1] % 2 or (broken := ~_are_pairs(marks)).any():
+        broken = np.ones(len(marks), bool) if marks.shape[1] % 2 else ~_are_pairs(marks)
+        if broken.any():
             remedy = (
                 "Write two marks for each occasion: 0 or the state in which the animal was seen alive, and "
                 "then 1 if it was found dead before the next occasion, else 0. Nothing follows a death."
             )
-            raise fault(
-                np.ones(len(marks), bool) if marks.shape[1] % 2 else broken,
-                "is not live and dead pairs",
-                remedy,
-            )
+            raise fault(broken, "is not live and dead pairs", remedy)
         marks, dead = marks[:, ::2], marks[:, 1::2] == "1"
     elif _look_like_pairs(marks, counts) and not spec.time_intervals:
         raise InputError(
@@ -66,9 +69,8 @@ def read_marks(
         raise fault(np.isin(marks, stray).sum(axis=1) > 0, f"holds the unknown mark {stray[0]!r}", remedy)
     _check_states(table, states, spec, notation)
     states = list(spec.states) or states
-    seen = np.array([special[mark] if mark in special else states.index(mark) for mark in written], np.int8)[
-        codes
-    ]
+    meanings = [special[mark] if mark in special else states.index(mark) for mark in written]
+    seen = np.array(meanings, np.int8)[codes]
     if dead is not None:
         # The last interval ends on an occasion without a survey.
         seen = np.pad(seen, ((0, 0), (0, 1)), constant_values=NOT_SURVEYED)

@@ -13,7 +13,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 from scipy import special
 
-from popest_jax.register.fitting.contingency import (
+from popest_jax.register.fitting.captures.contingency import (
     ChiSquare,
     independence,
     mixture,
@@ -34,8 +34,8 @@ DETECTS = {
     "M.ITEC": TRAP_DEPENDENCE,
     "M.LTEC": "",
 }
-SIGNED = ("3.SR", "2.CT", "3G.SR")
-COMPONENT_COLUMNS = ["test", "occasion", "state", *ChiSquare._fields]
+_SIGNED = ("3.SR", "2.CT", "3G.SR")
+_COMPONENT_COLUMNS = ["test", "occasion", "state", *ChiSquare._fields]
 
 
 class Releases(NamedTuple):
@@ -90,7 +90,7 @@ def components(
             for who in (releases.occasion < occasion, now)
         )
         rows += [(name, occasion, -1, *found) for name, found in _test_2(np.vstack([missed, caught]))]
-    return pd.DataFrame(rows, columns=COMPONENT_COLUMNS)
+    return pd.DataFrame(rows, columns=_COMPONENT_COLUMNS)
 
 
 def _count(
@@ -142,9 +142,13 @@ def totals(parts: pd.DataFrame) -> pd.DataFrame:
     """Each test added up over its components, with its p-value and, where it has a direction, `z`."""
     by_test = parts.groupby("test")
     table = by_test[["statistic", "df"]].sum().assign(z=by_test["z"].sum() / np.sqrt(by_test.size()))
-    table = table.loc[[name for name in DETECTS if name in table.index]].reset_index()
+    return with_p_values(table.loc[[name for name in DETECTS if name in table.index]].reset_index())
+
+
+def with_p_values(table: pd.DataFrame) -> pd.DataFrame:
+    """A table of tests, with a p-value for each, and `z` only for those that have a direction."""
     return table.assign(
-        z=table["z"].where(table["test"].isin(SIGNED)),
+        z=table["z"].where(table["test"].isin(_SIGNED)),
         p_value=p_value(table["statistic"].to_numpy(float), table["df"].to_numpy(float)),
     )
 

@@ -105,10 +105,8 @@ def _from_cells(table: Table, name: str) -> Encounters:
     lengths = written.str.len().to_numpy()
     occasions = int(lengths.max())
     if (lengths != occasions).any():
-        usual, remedy = (
-            np.bincount(lengths[codes]).argmax(),
-            "Every history needs one character per occasion.",
-        )
+        usual = np.bincount(lengths[codes]).argmax()
+        remedy = "Every history needs one character per occasion."
         if written.str.isdecimal().all() and not written.str.match("0.").any():
             usual = occasions
             remedy = (
@@ -116,12 +114,12 @@ def _from_cells(table: Table, name: str) -> Encounters:
                 f"it the number format {'0' * min(occasions, 15)}, and save again."
             )
         raise table.fault(name, (lengths != usual)[codes], f"is not {usual} characters long", remedy)
-    check_occasions(occasions, repr(name))
+    _check_occasions(occasions, repr(name))
     marks = written.to_numpy(f"U{occasions}").view("U1").reshape(len(written), occasions)
     return Encounters(marks[codes], np.arange(len(table)), {name: "history"})
 
 
-def check_occasions(count: int, where: str) -> None:
+def _check_occasions(count: int, where: str) -> None:
     if not 2 <= count <= MAX_OCCASIONS:
         raise InputError(
             f"Histories need from 2 to {MAX_OCCASIONS:,} occasions, and those in {where} have {count:,}."
@@ -184,7 +182,7 @@ def _check_dates(table: Table, names: list[str]) -> None:
 
 
 def _from_columns(table: Table, names: list[str]) -> Encounters:
-    check_occasions(len(names), table.name)
+    _check_occasions(len(names), table.name)
     marks, notes = np.column_stack([_marks(table, name) for name in names]), ()
     if set(np.unique(marks)) in ({"", "x"}, {"", "X"}):
         marks = np.where(marks == "", "", "1")
@@ -205,7 +203,7 @@ def _from_detections(table: Table, spec: Spec, time: str) -> Encounters:
         raise table.fault(name, empty[animal], "is empty", "Give every detection an animal's id.")
     table.categories(name, "give them ids that differ in more than letter case")
     clock, occasion = np.unique(_clock(table, spec, time), return_inverse=True)
-    check_occasions(len(clock), repr(time))
+    _check_occasions(len(clock), repr(time))
     columns, seen = {name: "id", time: "time"}, np.full(len(table), "1")
     if spec.history is not None:
         if not isinstance(spec.history, str):
@@ -216,10 +214,8 @@ def _from_detections(table: Table, spec: Spec, time: str) -> Encounters:
                 spec.history, seen == "", "is empty", "Write the state, 1, 0, or . for not surveyed."
             )
     # A capture outweighs a miss on the same occasion, whatever the order of the rows.
-    caught, marks = (
-        ~np.isin(seen, (MISSED_MARK, UNSURVEYED_MARK)),
-        np.full((len(ids), len(clock)), "0", seen.dtype),
-    )
+    caught = ~np.isin(seen, (MISSED_MARK, UNSURVEYED_MARK))
+    marks = np.full((len(ids), len(clock)), "0", seen.dtype)
     for rows in (seen == UNSURVEYED_MARK, seen == MISSED_MARK, caught):
         marks[animal[rows], occasion[rows]] = seen[rows]
     if (clash := caught & (marks[animal, occasion] != seen)).any():

@@ -5,6 +5,7 @@ Burnham and Anderson (2002), Model Selection and Multimodel Inference, sections 
 
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,10 +15,9 @@ import pandas as pd
 from scipy import special
 
 from popest_jax.errors import InputError, unknown
-from popest_jax.formulas.parsing import level_name
 from popest_jax.inference.wald import normal_quantile
-from popest_jax.register.data.capture_keys import CaptureKeys
-from popest_jax.register.data.histories import Histories, is_caught
+from popest_jax.register.data.captures.histories import Histories, is_caught
+from popest_jax.register.data.captures.keys import CaptureKeys
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.fitting import probabilities
 from popest_jax.register.fitting.fitted import FittedModel
@@ -49,10 +49,7 @@ def expand(given: Sequence[Candidate]) -> dict[str, Candidate]:
             raise InputError(
                 "Candidates must read the histories alike, and these models do not. Fit them apart."
             )
-        if (
-            len(found) + np.prod([len(texts) for texts in spec.candidates.values()], dtype=float)
-            > MAX_CANDIDATES
-        ):
+        if len(found) + math.prod(map(len, spec.candidates.values())) > MAX_CANDIDATES:
             raise InputError(f"There are more than {MAX_CANDIDATES} candidates. List fewer formulas.")
         for texts in itertools.product(*spec.candidates.values()):
             formulas = {**spec.formulas, **dict(zip(spec.candidates, texts, strict=True))}
@@ -62,11 +59,8 @@ def expand(given: Sequence[Candidate]) -> dict[str, Candidate]:
         | {name: spec.formulas.get(name, one.default) for name, one in model.regressions().items()}
         for model, spec in found
     ]
-    differing = [
-        key
-        for key in {key: 0 for one in words for key in one}
-        if len({str(one.get(key)) for one in words}) > 1
-    ]
+    keys = dict.fromkeys(key for one in words for key in one)
+    differing = [key for key in keys if len({str(one.get(key)) for one in words}) > 1]
     names = [", ".join(f"{key} {one[key]}" for key in differing if key in one) for one in words]
     return dict(zip(names, found, strict=True))
 
@@ -74,9 +68,8 @@ def expand(given: Sequence[Candidate]) -> dict[str, Candidate]:
 def ranking(fits: Mapping[str, Fit | None], animals: Histories, c_hat: float) -> pd.DataFrame:
     """The candidates, best first. As in MARK, the sample is the releases that could be followed up."""
     last = animals.release + animals.lengths - 1
-    size = animals.counts @ (is_caught(animals.seen) & (np.arange(len(animals.times)) < last[:, None])).sum(
-        axis=1
-    )
+    is_followed = is_caught(animals.seen) & (np.arange(len(animals.times)) < last[:, None])
+    size = animals.counts @ is_followed.sum(axis=1)
     rows = [
         (name, fit.maximum.optimum.value, fit.inference.n_parameters, True)
         if fit
@@ -103,6 +96,7 @@ def own_profiles(fitted: Candidate, profiles: Sequence[Mapping[str, Any]]) -> li
 
 
 def check_profiles(candidates: Sequence[Candidate], profiles: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse a --profile with a covariate that no candidate reads."""
     known = {
         name_key(name): name
         for one in candidates
@@ -148,12 +142,10 @@ def averaged(
     estimate, lower, upper = np.moveaxis(figures, -1, 0)
     reach, share = normal_quantile(level), np.array(weights)[:, None] * ~np.isnan(estimate)
     with np.errstate(all="ignore"):
-        error = np.nan_to_num(
-            (special.logit(upper) - special.logit(lower)) / (2 * reach) * estimate * (1 - estimate), posinf=0
-        )
-        share = np.where(
-            share.sum(axis=0) >= (1 - _NEGLIGIBLE) * sum(weights), share / share.sum(axis=0), np.nan
-        )
+        logit_error = (special.logit(upper) - special.logit(lower)) / (2 * reach)
+        error = np.nan_to_num(logit_error * estimate * (1 - estimate), posinf=0)
+        total = share.sum(axis=0)
+        share = np.where(total >= (1 - _NEGLIGIBLE) * sum(weights), share / total, np.nan)
         mean = (share * np.nan_to_num(estimate)).sum(axis=0)
         error = np.sqrt((share * np.nan_to_num(error**2 + (estimate - mean) ** 2)).sum(axis=0))
         limits = special.expit(special.logit(mean) + np.outer([-1, 1], reach * error / (mean * (1 - mean))))
@@ -179,9 +171,5 @@ def _examples(models: Sequence[FittedModel], animals: Histories) -> probabilitie
             if 0 < len(used) <= _MOST_ROWS and (frame.select_dtypes(float).nunique() <= 30).all():
                 used = used[frame.sort_values(list(frame.columns)).index]
                 values = {label: one[used] for label, one in profiles.values.items()}
-                cells = [
-                    [f"{label}={item if isinstance(item, str) else level_name(item)}" for item in one]
-                    for label, one in values.items()
-                ]
-                found[name] = values, [", ".join(parts) for parts in zip(*cells, strict=True)] or [""]
+                found[name] = values, probabilities.profile_labels(values)
     return found

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from popest_jax.register.data.histories import NOT_SURVEYED
+from popest_jax.register.data.captures.histories import NOT_SURVEYED
 from popest_jax.register.fitting.decoding import Smoothed
 from popest_jax.register.models.base import Model, Params
 from popest_jax.register.report.goodness import Row

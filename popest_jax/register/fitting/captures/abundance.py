@@ -10,7 +10,7 @@ from scipy import special
 
 from popest_jax.formulas.design import Scored
 from popest_jax.inference.quantiles import central_limits
-from popest_jax.register.data.histories import NOT_SURVEYED, Histories
+from popest_jax.register.data.captures.histories import NOT_SURVEYED, Histories
 from popest_jax.register.data.steps import Steps, distinct
 from popest_jax.register.fitting.fitted import FittedModel
 from popest_jax.register.fitting.probabilities import summary_of
@@ -53,10 +53,8 @@ def _captures(animals: Histories, fitted: FittedModel, name: str, steps: Steps, 
     )
     profile = profiles.of_step[rows + is_move]
     group, first = distinct(len(time), time, state, profile, pd.factorize(logit)[0] + 1)
-    values, is_free = (
-        {label: one[profile[first]] for label, one in profiles.values.items()},
-        np.isnan(logit[first]),
-    )
+    values = {label: one[profile[first]] for label, one in profiles.values.items()}
+    is_free = np.isnan(logit[first])
     # A newly marked animal can have a level, or lack a number, that no recapture had.
     has_value = np.ones(len(first), bool)
     for label, one in values.items():
@@ -64,9 +62,8 @@ def _captures(animals: Histories, fitted: FittedModel, name: str, steps: Steps, 
             pd.Index(one).isin(basis.levels[label]) if label in basis.levels else np.isfinite(np.asarray(one))
         )
     scored = in_each_state(regression, formula, Scored(values, (is_free & has_value).astype(float)))
-    design = basis.matrix(scored).reshape(len(first), len(animals.marks), -1)[
-        np.arange(len(first)), state[first]
-    ]
+    by_state = basis.matrix(scored).reshape(len(first), len(animals.marks), -1)
+    design = by_state[np.arange(len(first)), state[first]]
     count = np.bincount(group, animals.counts[person])
     return Captures(time[first], state[first], count, design, logit[first], has_value | ~is_free)
 
@@ -107,9 +104,9 @@ def abundance(
     captures = _captures(
         animals, fitted, "detection", steps, np.flatnonzero((mark >= 0) & is_estimated[steps.time])
     )
-    keys = [(captures.time, np.full(len(captures.time), -1))] + [(captures.time, captures.state)] * (
-        states > 1
-    )
+    keys = [(captures.time, np.full(len(captures.time), -1))]  # All states together.
+    if states > 1:
+        keys.append((captures.time, captures.state))
     cells, cell = np.unique(np.hstack(keys).T, axis=0, return_inverse=True)
     cell, points = cell.reshape(len(keys), -1), len(fitted.points())
     caught = np.bincount(cell.ravel(), np.tile(captures.count, len(keys)), len(cells))

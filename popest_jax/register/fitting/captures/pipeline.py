@@ -12,18 +12,25 @@ import pandas as pd
 from popest_jax.errors import EstimationError, InputError
 from popest_jax.inference.checkpoints import Checkpoints
 from popest_jax.options import refuse
+from popest_jax.register.data.captures.histories import CERTAIN, RECOVERED, Histories, Notation, is_caught
+from popest_jax.register.data.captures.reading import read_histories
 from popest_jax.register.data.findings import Reading
-from popest_jax.register.data.histories import CERTAIN, RECOVERED, Histories, Notation, is_caught
-from popest_jax.register.data.read_histories import read_histories
-from popest_jax.register.fitting import abundance, candidates, confidential, probabilities, ridges
-from popest_jax.register.fitting.candidates import Candidate
+from popest_jax.register.fitting import confidential, probabilities
+from popest_jax.register.fitting.captures import abundance, candidates, ridges
+from popest_jax.register.fitting.captures.candidates import Candidate
+from popest_jax.register.fitting.captures.diagnosis import (
+    CORRECTIONS,
+    Diagnosis,
+    allowing_for,
+    diagnose,
+    is_lacking,
+)
+from popest_jax.register.fitting.captures.fit_tests import TRANSIENCE, p_value
+from popest_jax.register.fitting.captures.recaptures import recaptures
 from popest_jax.register.fitting.comparison import compare_models, reduced_specs
 from popest_jax.register.fitting.decoding import smooth_everyone
-from popest_jax.register.fitting.diagnosis import CORRECTIONS, Diagnosis, allowing_for, diagnose, is_lacking
-from popest_jax.register.fitting.fit_tests import TRANSIENCE, p_value
 from popest_jax.register.fitting.fitted import FittedModel
 from popest_jax.register.fitting.job import Fit, Job, Reader
-from popest_jax.register.fitting.recaptures import recaptures
 from popest_jax.register.models.base import Model
 from popest_jax.register.report import captures, tables
 from popest_jax.register.report.goodness import goodness_table
@@ -43,10 +50,12 @@ Tables = dict[str, pd.DataFrame]
 
 
 def reader(model: Model) -> Reader:
+    """What reads a table of histories in this model's notation."""
     return partial(read_histories, notation=getattr(model, "notation", Notation()))
 
 
 def fit(job: Job, given: Sequence[Candidate]) -> Result:
+    """Test the histories' fit, choose among any candidates, fit, and allow for what the tests found."""
     models = candidates.expand(given)
     model, spec = next(iter(models.values()))
     if len(models) > 1:
@@ -72,10 +81,8 @@ def fit(job: Job, given: Sequence[Candidate]) -> Result:
     if len(models) > 1:
         found |= _compare(job, animals, models, checkpoints, c_hat)
         model, spec = models[found["models"]["model"][0]]
-        profiles = candidates.own_profiles((model, spec), job.outputs.profiles)
-        job = dataclasses.replace(
-            job, outputs=dataclasses.replace(job.outputs, profiles=[*filter(None, profiles)])
-        )
+        profiles = [one for one in candidates.own_profiles((model, spec), job.outputs.profiles) if one]
+        job = dataclasses.replace(job, outputs=dataclasses.replace(job.outputs, profiles=profiles))
     prepared = _prepare(job, animals, (model, spec), reading.notes)
     job.check_profiles(prepared)
     fitted = _fit(job, prepared, checkpoints, c_hat)
@@ -86,12 +93,12 @@ def fit(job: Job, given: Sequence[Candidate]) -> Result:
         corrected, more = _correct(job, fitted, diagnosis, checkpoints, c_hat)
         found, notes = found | corrected, [*more, *notes]
     notes = [*(note.replace("few people", "few animals") for note in fitted.inference.notes), *notes]
-    return fitted.checked(
-        _result(job, prepared, reading, fitted.inference.model, found, notes, fitted.is_sound, **fields)
-    )
+    result = _result(job, prepared, reading, fitted.inference.model, found, notes, fitted.is_sound, **fields)
+    return fitted.checked(result)
 
 
 def apply(job: Job, fitted: FittedModel) -> Result:
+    """The tables for other histories, under a model as it was fitted."""
     model, spec = fitted.structure.statement, fitted.spec
     marks = model.traits.get("marks", ())
     reading = _read(job, [(model, spec if marks == ("alive",) else dataclasses.replace(spec, states=marks))])
@@ -196,9 +203,7 @@ def _correct(
     fits, found, notes = {"as asked": asked}, {}, [f"The model that allows for {named} has {formulas}."]
     try:
         prepared = prepare(animals.under(wider), model, [])
-        fits["corrected"] = better = _fit(
-            _by_curvature(job), prepared, checkpoints.within("corrected"), c_hat
-        )
+        better = _fit(_by_curvature(job), prepared, checkpoints.within("corrected"), c_hat)
     except EstimationError as error:
         notes.append(f"It could not be fitted. {error}")
     else:
@@ -208,23 +213,27 @@ def _correct(
                 f"The tests of fit show {named}, but they do not know all of the model's covariates, which "
                 f"explain it: {formulas} fits no better."
             ]
-        corrected = better.inference.model
-        found["corrected_probabilities"] = probabilities.tables(corrected, prepared.examples, (), level)[
-            "probabilities"
-        ]
+        fits["corrected"], corrected = better, better.inference.model
+        shown = probabilities.tables(corrected, prepared.examples, (), level)
+        found["corrected_probabilities"] = shown["probabilities"]
         if not abundance.why_no_abundance(corrected):
             found["corrected_abundance"] = abundance.abundance(
                 animals, corrected, c_hat, level, job.options.seed
             )
+    residents = TRANSIENCE in diagnosis.failures
+    return found | {"corrections": _mean_survivals(animals, fits, named, residents, level)}, notes
+
+
+def _mean_survivals(
+    animals: Histories, fits: Mapping[str, Fit], failures: str, residents: bool, level: float
+) -> pd.DataFrame:
     rows = []
     for name, one in fits.items():
-        mean = abundance.mean_survival(animals, one.inference.model, TRANSIENCE in diagnosis.failures, level)
+        mean = abundance.mean_survival(animals, one.inference.model, residents, level)
         fit_of = one.maximum.optimum.value, one.inference.n_parameters
-        rows.append((name, named, *fit_of, mean.estimate, mean.lower, mean.upper))
+        rows.append((name, failures, *fit_of, mean.estimate, mean.lower, mean.upper))
     columns = ["model", "failures", "log_likelihood", "n_parameters", *captures.SURVIVAL]
-    return found | {
-        "corrections": pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(captures.SURVIVAL, float))
-    }, notes
+    return pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(captures.SURVIVAL, float))
 
 
 def _result(

@@ -9,9 +9,9 @@ from jaxtyping import Float
 
 from popest_jax.errors import InputError, unknown
 from popest_jax.formulas.parsing import Factor, lagged, parse_formula
+from popest_jax.register.data.captures.histories import DERIVED
+from popest_jax.register.data.captures.layouts import Encounters, numbered_runs
 from popest_jax.register.data.covariates import MISSING, Covariate, from_numbers, read_covariates
-from popest_jax.register.data.histories import DERIVED
-from popest_jax.register.data.layouts import Encounters, numbered_runs
 from popest_jax.register.data.spec import Spec
 from popest_jax.tables import Table, name_key
 

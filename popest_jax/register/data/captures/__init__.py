@@ -1,0 +1,1 @@
+"""Capture histories: their layouts, marks and covariates, and the keys of a spec that describe them."""
