@@ -1,10 +1,10 @@
-"""The one compiled program of the sampler: a stretch of one NUTS chain, on NumPyro's tree.
+"""The one compiled program of the sampler: a stretch of NUTS chains, on NumPyro's tree.
 
 The step size, the whitening and the length are all traced, so warm-up, sampling and every retry share it,
 and the log density appears in it once: a tree with no length serves to evaluate any other point.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ LogDensity = Callable[[Float[Array, " parameter"], Any], Float[Array, ""]]
 
 MOST_DEPTH = 10
 _BUFFER = 2048
+_POTENTIAL, _DIVERGED, _GRADIENTS, _ENERGY, _Z = range(5)  # The columns of a turn's row.
 _UNEVALUATED = 1e30  # So high a potential that the tree always gives it up for the true one.
 
 
@@ -54,76 +55,111 @@ class Stretch(NamedTuple):
     step_size: Any
 
 
-def run_chain(
+class _Plan(NamedTuple):
+    """All the chance in one call of one chain.
+
+    Attributes:
+        vectors: each turn's momentum or, for a jump, its offer. The first jumps to where the chain stands.
+        bars: a jump is taken if its log acceptance ratio clears its bar. NaN marks a NUTS transition.
+    """
+
+    vectors: Float[Any, "*chain turn parameter"]
+    bars: Float[Any, "*chain turn"]
+    key_data: UInt32[Any, "*chain 2"]
+    step_size: Float[Any, "*chain"]
+
+
+def run_chains(
     log_density: LogDensity,
     data: Any,
     tuning: Tuning,
-    start: Float[np.ndarray, " parameter"],
-    generator: np.random.Generator,
+    starts: Float[np.ndarray, "chain parameter"],
+    generators: Sequence[np.random.Generator],
     *,
     draws: int,
     thinning: int = 1,
     adapt: bool = False,
 ) -> Stretch:
-    """Run on from `start`. Short calls keep the buffers small, and let Ctrl-C through."""
+    """Run on from `starts`, under one `vmap`. Short calls keep the buffers small, and let Ctrl-C through."""
     turns = thinning * (1 if tuning.jumps is None else 2)
     is_nuts = np.arange(1, draws * turns + 1) % (turns // thinning * tuning.period) == 0
-    whitening = np.linalg.inv(tuning.factor)
-    z, pieces = whitening @ (start - tuning.centre), []
+    whitening, pieces = np.linalg.inv(tuning.factor), []
+    z = [whitening @ (start - tuning.centre) for start in starts]
+    step_sizes = np.full(len(starts), tuning.step_size)
     for moving in np.split(is_nuts, range(_BUFFER - 1, len(is_nuts), _BUFFER - 1)):
         stop_if_interrupted()
-        # Each turn has a momentum or, for a jump, an offer. The first jumps to where the chain already is.
-        vectors, bars = np.zeros((_BUFFER, len(z))), np.full(_BUFFER, -np.inf)
-        trees, jumps = np.flatnonzero(moving) + 1, np.flatnonzero(~moving) + 1
-        vectors[0], vectors[trees], bars[trees] = z, generator.standard_normal((len(trees), len(z))), np.nan
-        if tuning.jumps is not None:
-            offers = tuning.jumps.draw(len(jumps), generator) - tuning.centre
-            vectors[jumps], bars[jumps] = (
-                np.einsum("pq,dq->dp", whitening, offers),
-                -generator.exponential(size=len(jumps)),
-            )
-        key = generator.integers(2**32, size=2, dtype=np.uint32)
-        rows, step_size = _compiled(log_density, data, tuning, vectors, bars, key, len(moving) + 1, adapt)
-        pieces.append(np.array(rows)[1 : len(moving) + 1])
-        # A jump has no momentum, so its energy takes one from the distribution that NUTS would draw it from.
-        kinetic = np.random.default_rng(key).chisquare(len(z), len(jumps)) / 2
-        pieces[-1][~moving, 3] = pieces[-1][~moving, 0] + kinetic
-        z, tuning = pieces[-1][-1, 4:], tuning._replace(step_size=float(step_size))
-    rows = np.concatenate(pieces)
-    kept, diverged = rows[turns - 1 :: turns], rows[:, 1].reshape(draws, turns)
-    positions = tuning.centre + np.einsum("pq,dq->dp", tuning.factor, kept[:, 4:])
-    jump_rate = np.count_nonzero(np.diff(rows[:, 0])[~is_nuts[1:]]) / max(np.count_nonzero(~is_nuts), 1)
-    counts = (is_nuts.sum(), diverged.sum(), rows[:, 2].sum())
+        plans = [
+            _plan(tuning, whitening, moving, *one) for one in zip(z, step_sizes, generators, strict=True)
+        ]
+        stacked = _Plan(*map(np.stack, zip(*plans, strict=True)))
+        rows, step_sizes = map(
+            np.array, _compiled(log_density, data, tuning, stacked, len(moving) + 1, adapt)
+        )
+        rows = rows[:, 1 : len(moving) + 1]
+        for own, plan in zip(rows, plans, strict=True):
+            # A jump has no momentum, so its energy takes one from the distribution that NUTS draws from.
+            squares = np.random.default_rng(plan.key_data).chisquare(len(whitening), np.sum(~moving))
+            own[~moving, _ENERGY] = own[~moving, _POTENTIAL] + squares / 2
+        pieces.append(rows)
+        z = rows[:, -1, _Z:]
+    rows = np.concatenate(pieces, axis=1)
+    kept, diverged = rows[:, turns - 1 :: turns], rows[..., _DIVERGED].reshape(-1, draws, turns)
+    jumps_taken = np.count_nonzero(np.diff(rows[..., _POTENTIAL])[:, ~is_nuts[1:]], axis=1)
     return Stretch(
-        positions, -kept[:, 0], diverged.max(1) > 0, kept[:, 3], *counts, jump_rate, tuning.step_size
+        positions=tuning.centre + np.einsum("pq,cdq->cdp", tuning.factor, kept[..., _Z:]),
+        log_density=-kept[..., _POTENTIAL],
+        diverging=diverged.max(axis=2) > 0,
+        energy=kept[..., _ENERGY],
+        transitions=np.full(len(rows), is_nuts.sum()),
+        divergences=diverged.sum(axis=(1, 2)),
+        gradients=rows[..., _GRADIENTS].sum(axis=1),
+        jump_rate=jumps_taken / max(np.sum(~is_nuts), 1),
+        step_size=step_sizes,
     )
 
 
-def lowered(log_density: LogDensity, data: Any, tuning: Tuning) -> jax.stages.Lowered:
-    """The program that `run_chain` will need, ready to compile."""
-    blanks = np.zeros((_BUFFER, len(tuning.centre))), np.zeros(_BUFFER), np.zeros(2, np.uint32)
-    return _compiled.lower(log_density, jax.device_put(data), tuning, *blanks, 0, False)
+def _plan(
+    tuning: Tuning,
+    whitening: Float[np.ndarray, "parameter parameter"],
+    moving: Bool[np.ndarray, " turn"],
+    z: Float[np.ndarray, " parameter"],
+    step_size: float,
+    generator: np.random.Generator,
+) -> _Plan:
+    vectors, bars = np.zeros((_BUFFER, len(z))), np.full(_BUFFER, -np.inf)
+    trees, jumps = np.flatnonzero(moving) + 1, np.flatnonzero(~moving) + 1
+    vectors[0], vectors[trees], bars[trees] = z, generator.standard_normal((len(trees), len(z))), np.nan
+    if tuning.jumps is not None:
+        offers = tuning.jumps.draw(len(jumps), generator) - tuning.centre
+        vectors[jumps] = np.einsum("pq,dq->dp", whitening, offers)
+        bars[jumps] = -generator.exponential(size=len(jumps))
+    return _Plan(vectors, bars, generator.integers(2**32, size=2, dtype=np.uint32), step_size)
+
+
+def traced(log_density: LogDensity, data: Any, tuning: Tuning, chains: int = 1) -> jax.stages.Traced:
+    """The program that `run_chains` will need, ready to lower and compile."""
+    vectors = np.zeros((chains, _BUFFER, len(tuning.centre)))
+    blank = _Plan(vectors, vectors[..., 0], np.zeros((chains, 2), np.uint32), np.zeros(chains))
+    return _compiled.trace(log_density, jax.device_put(data), tuning, blank, 0, False)
 
 
 @partial(jax.jit, static_argnums=0)
-def _compiled(log_density: LogDensity, *arguments: Any) -> Any:
-    return loop_around(log_density, partial(_turns, log_density))(*arguments)
+def _compiled(
+    log_density: LogDensity, data: Any, tuning: Tuning, plans: _Plan, length: int, adapt: bool
+) -> Any:
+    chain = partial(_turns, log_density)
+    if len(plans.bars) > 1:
+        return jax.vmap(lambda plan: chain(data, tuning, plan, length, adapt))(plans)
+    # Under `vmap` even one chain would pay for both sides of every branch.
+    found = loop_around(log_density, chain)(data, tuning, _Plan(*(one[0] for one in plans)), length, adapt)
+    return [one[None] for one in found]
 
 
 def _turns(
-    log_density: LogDensity,
-    data: Any,
-    tuning: Tuning,
-    vectors: Float[Array, "turn parameter"],
-    bars: Float[Array, " turn"],
-    key_data: UInt32[Array, " 2"],
-    length: int,
-    adapt: bool,
+    log_density: LogDensity, data: Any, tuning: Tuning, plan: _Plan, length: int, adapt: bool
 ) -> tuple[Float[Array, "turn column"], Float[Array, ""]]:
-    """Rows of (potential, diverged, gradients, energy, *z), and the adapted step size.
-
-    A jump is taken if its log acceptance ratio clears its bar. A turn whose bar is NaN is a NUTS transition.
-    """
+    """A row for each turn, and the adapted step size."""
+    vectors, bars, key_data, first_step_size = plan
 
     def position(z: Float[Array, " parameter"]) -> Float[Array, " parameter"]:
         return jnp.sum(tuning.factor * z, axis=1) + tuning.centre
@@ -138,12 +174,12 @@ def _turns(
 
     def turn(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         (state, averaging, rows), moving = carry, jnp.isnan(bars[index])
-        z, energy, slope = jax.tree.map(partial(jnp.where, moving), state, unevaluated(index))
-        step_size = jnp.where(adapt & (averaging[3] > 0), jnp.exp(averaging[0]), tuning.step_size) * moving
+        z, energy, gradient = jax.tree.map(partial(jnp.where, moving), state, unevaluated(index))
+        step_size = jnp.where(adapt & (averaging[3] > 0), jnp.exp(averaging[0]), first_step_size) * moving
         tree = hmc_util.build_tree(
             leapfrog,
             kinetic,
-            hmc_util.IntegratorState(z, vectors[index], energy, slope),
+            hmc_util.IntegratorState(z, vectors[index], energy, gradient),
             unit_mass,
             step_size,
             jax.random.fold_in(key, index),
@@ -161,7 +197,7 @@ def _turns(
         rows = jax.lax.dynamic_update_index_in_dim(rows, jnp.concatenate([facts, reached[0]]), index, 0)
         return reached, jax.tree.map(partial(jnp.where, moving), updated, averaging), rows
 
-    rows = jnp.zeros((len(vectors), 4 + vectors.shape[1]), vectors.dtype)
-    averaging = begin_averaging(jnp.log(tuning.step_size))  # pyright: ignore[reportArgumentType]
+    rows = jnp.zeros((len(vectors), _Z + vectors.shape[1]), vectors.dtype)
+    averaging = begin_averaging(jnp.log(first_step_size))  # pyright: ignore[reportArgumentType]
     _, averaging, rows = jax.lax.fori_loop(0, length, turn, (unevaluated(0), averaging, rows))
-    return rows, jnp.where(adapt, jnp.exp(averaging[1]), tuning.step_size)
+    return rows, jnp.where(adapt, jnp.exp(averaging[1]), first_step_size)

@@ -11,14 +11,14 @@ from jaxtyping import Float
 
 from popest_jax.errors import ConvergenceError
 from popest_jax.inference import diagnostics
-from popest_jax.inference.chain import LogDensity, Stretch, Tuning, lowered, run_chain
+from popest_jax.inference.chain import LogDensity, Stretch, Tuning, run_chains, traced
 from popest_jax.inference.laplace import Laplace, laplace
 from popest_jax.inference.matrices import floored_eigh
 from popest_jax.inference.mixture import resembling
 from popest_jax.options import CHAINS, DRAWS, SEED
 from popest_jax.progress import progress
 from popest_jax.results import Estimate, Result
-from popest_jax.runtime import thread_map
+from popest_jax.runtime import platform, thread_map
 
 Positions = Float[np.ndarray, "chain draw parameter"]
 Quantities = Callable[[Positions], Mapping[str, diagnostics.Chains]]
@@ -134,7 +134,7 @@ def sample(
     centre = np.asarray(start, float)
     tuning = Tuning(centre, _square_root(np.asarray(covariance, float)), len(centre) ** -0.25, 0.8)
     sampler = _Chains(
-        partial(run_chain, log_density, data),
+        partial(run_chains, log_density, data),
         tuning._replace(jumps=resembling(peaks) if peaks else None),
         peaks,
         np.tile(centre, (chains, 1)),
@@ -162,7 +162,7 @@ def sample(
 class _Chains:
     """The chains between stretches: where each stands, their tuning, and the draws that it came from."""
 
-    run_one: Callable[..., Stretch]
+    run_some: Callable[..., Stretch]
     tuning: Tuning
     peaks: Sequence[Laplace]
     last: Float[np.ndarray, "chain parameter"]
@@ -172,14 +172,19 @@ class _Chains:
     seen: list[Positions] = dataclasses.field(default_factory=list)
 
     def run(self, label: str, period: int = 1, **options: Any) -> Stretch:
-        one = partial(self.run_one, self.tuning._replace(period=period), **options)
-        pairs = zip(self.last, self.generators, strict=True)
+        """A stretch of every chain: on an accelerator under one `vmap`, and on a CPU each on a core."""
+        tuning, chains = self.tuning._replace(period=period), len(self.last)
+        batches = [slice(k, k + 1) for k in range(chains)] if platform() == "cpu" else [slice(chains)]
+
+        def run(batch: slice) -> Stretch:
+            return self.run_some(tuning, self.last[batch], self.generators[batch], **options)
+
         if self.parallel:
-            with progress(label, len(self.last)) as advance:
-                stretches = [(done, advance(1))[0] for done in thread_map(lambda pair: one(*pair), pairs)]
+            with progress(label, len(batches)) as advance:
+                stretches = [(done, advance(1))[0] for done in thread_map(run, batches)]
         else:
-            stretches = [one(*pair) for pair in pairs]
-        found = Stretch(*map(np.array, zip(*stretches, strict=True)))
+            stretches = [run(batch) for batch in batches]
+        found = Stretch(*map(np.concatenate, zip(*stretches, strict=True)))
         self.last, self.gradients = found.positions[:, -1], self.gradients + int(found.gradients.sum())
         return found
 
@@ -224,7 +229,7 @@ def compiler(log_density: LogDensity, data: Any, size: int) -> Callable[[], Any]
     """
     jumps = resembling([Laplace(np.zeros(size), np.eye(size), True, 0.0, np.eye(size))])
     tuning = Tuning(np.zeros(size), np.eye(size), 1.0, 0.8, jumps)
-    return lowered(log_density, data, tuning).compile
+    return traced(log_density, data, tuning).lower().compile
 
 
 def _square_root(covariance: Float[np.ndarray, "parameter parameter"]) -> np.ndarray:

@@ -6,7 +6,7 @@ from scipy.special import logsumexp
 
 from popest_jax import ConvergenceError, Result
 from popest_jax.epidemic.fitting import evidence
-from popest_jax.inference import diagnostics, nuts
+from popest_jax.inference import chain, diagnostics, nuts
 from popest_jax.inference.kernels import tiny
 from popest_jax.inference.laplace import laplace
 from popest_jax.inference.mixture import resembling
@@ -44,6 +44,23 @@ def test_recovers_a_badly_scaled_normal():
     assert np.cov(posterior.positions.reshape(-1, 2).T) == pytest.approx(COVARIANCE, rel=0.1)
     found = posterior.estimates(0.95)["x0"]
     assert (found.lower, found.upper) == pytest.approx((-196, 196), rel=0.08)
+
+
+def test_chains_under_vmap_give_the_same_draws_and_lower_for_cuda():
+    data = (np.float64(2), np.float64(30))
+    peaks = [laplace(two_peaks, data, np.array([start, 0.0])) for start in (29.9, 1.0)]
+    tuning, starts = chain.Tuning(np.zeros(2), np.eye(2), 0.2, 0.8, resembling(peaks)), np.eye(3, 2)
+
+    def run(chains):
+        generators = np.random.default_rng(0).spawn(3)[chains]
+        return chain.run_chains(two_peaks, data, tuning, starts[chains], generators, draws=10, adapt=True)
+
+    together, apart = run(slice(3)), [run(slice(k, k + 1)) for k in range(3)]
+    assert together.jump_rate.min() > 0
+    for found, *expected in zip(together, *apart, strict=True):
+        np.testing.assert_allclose(found, np.concatenate(expected), rtol=1e-7)
+    program = chain.traced(two_peaks, data, tuning, chains=3).lower(lowering_platforms=("cuda",)).as_text()
+    assert "while" in program and "callback" not in program
 
 
 def test_the_seed_decides_the_draws_and_nothing_compiles_again(compilations):
