@@ -25,6 +25,8 @@ POPEST = (sys.executable, "-m", "popest_jax.cli")
 
 # A GPU must have room for the commands that this process starts.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# An installed package has its bytecode, so a warm command must not compile the sources again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 class Skipped(Exception):

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, Self
 
@@ -95,13 +95,18 @@ def load(folder: PathLike) -> Result:
 
 def provenance(table: Table, options: Mapping[str, Any]) -> dict[str, Any]:
     """What is needed to reproduce a fit. `options` includes the seed."""
-    libraries = {name: version(name) for name in ("jax", "numpy", "numpyro", "optax", "diffrax")}
     return {
         "input": {"name": table.name, "rows": len(table), "sha256": table.digest},
         "options": dict(options),
         "device": runtime.platform(),
-        "versions": {"popest-jax": __version__, "python": platform.python_version(), **libraries},
+        "versions": dict(_versions()),
     }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("jax", "numpy", "numpyro", "optax", "diffrax")}
+    return {"popest-jax": __version__, "python": platform.python_version(), **libraries}
 
 
 def grouped(groups: Mapping[str, Result | PopestError], quantity: str, **fields: Any) -> Result:

@@ -176,7 +176,7 @@ class Table:
         if values.dtype.kind == "M":
             return "date"
         if values.dtype != "category":
-            return "indicator" if ((values == 0) | (values == 1) | values.isna()).all() else "number"
+            return "indicator" if np.any(_flags(values), axis=0).all() else "number"
         spellings = self.spelt(name).spellings
         spellings = spellings[~_is_missing(spellings)]
         if all(_indicator_words(some).isin(_YES + _NO).all() for some in (spellings[:100], spellings)):
@@ -195,8 +195,7 @@ class Table:
         """1/0, yes/no, TRUE/FALSE or x/empty. An empty cell means no only where no cell says no."""
         values = self._values(name)
         if values.dtype.kind in "biuf":
-            codes, empty = slice(None), values.isna().to_numpy()
-            yes, no = ((values == flag).to_numpy(bool, na_value=False) for flag in (1, 0))
+            codes, (yes, no, empty) = slice(None), _flags(values)
         else:
             codes, spellings = self.spelt(name)
             words = _indicator_words(spellings)
@@ -314,6 +313,12 @@ class Table:
 
 
 _EXAMPLES = {"number": "1234.5", "date": "2020-03-31"}
+
+
+def _flags(values: pd.Series) -> list[Bool[np.ndarray, " row"]]:
+    """Where a column of numbers is 1, is 0 and is missing."""
+    numbers = values.to_numpy(None if isinstance(values.dtype, np.dtype) else float)
+    return [numbers == 1, numbers == 0, np.isnan(numbers)]
 
 
 def _is_missing(spellings: pd.Index) -> Bool[np.ndarray, " spelling"]:
