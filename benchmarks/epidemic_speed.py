@@ -1,8 +1,7 @@
-"""The epidemic family beside a plain diffrax solve, CmdStan on the same posterior, and EpiNow2's model."""
+"""The epidemic family beside a plain diffrax solve, CmdStan on the same posterior, and EpiNow2."""
 
 import json
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -215,20 +214,16 @@ cases <- read.csv(commandArgs(TRUE)[1]); cases$date <- as.Date(cases$date)
 found <- estimate_infections(cases, generation_time = gt_opts(Gamma(mean = 3.6, sd = 3.1, max = 14)),
   delays = delay_opts(Gamma(mean = 7.5, sd = 3.2, max = 20)), stan = stan_opts(cores = %d), verbose = FALSE)
 r <- summary(found, type = "parameters", params = "R")
-cat(r$median[r$date == max(cases$date)])
+cat("\\n", r$median[r$date == max(cases$date)])
 """
 
 
 def renewal() -> Iterator[Comparison]:
-    """EpiNow2's example, 60 days of Italy's cases. Without EpiNow2, its model in plain NumPyro stands in."""
+    """EpiNow2's example, 60 days of Italy's cases. Both are given the same two distributions."""
     with tempfile.TemporaryDirectory() as name:
         path = Path(name) / "cases.csv"
         pd.read_csv(data_file("epidemic/covid_italy.csv"))[:60].to_csv(path, index=False)
-        try:
-            peer, theirs = "EpiNow2", run_r(EPINOW2 % core_count(), ["EpiNow2"], path)
-        except Skipped:
-            peer = "EpiNow2's model in plain NumPyro"
-            theirs = time_command([sys.executable, "-m", "benchmarks.epidemic_peer", path])
+        theirs = run_r(EPINOW2 % core_count(), ["EpiNow2"], path)
         options = ["--generation-time", "3.6,3.1", "--delay", "7.5,3.2", "--forecast", 7, "--json"]
         for cache in ("cold", "warm"):
             ours = time_command(
@@ -236,8 +231,10 @@ def renewal() -> Iterator[Comparison]:
             )
             now = json.loads(ours.output)["estimates"]["R_now"]["estimate"]
             timings = (Timing(run.seconds, peak_bytes=run.peak_bytes) for run in (ours, theirs))
-            agreement = f"R now {now:.2f} and {float(theirs.output.split()[0]):.2f}"
-            yield Comparison(f"epidemic, R now and a forecast, {cache} cache", peer, *timings, 20, agreement)
+            agreement = f"R now {now:.2f} and {float(theirs.output.split()[-1]):.2f}"
+            yield Comparison(
+                f"epidemic, R now and a forecast, {cache} cache", "EpiNow2", *timings, 20, agreement
+            )
 
 
 JOBS = (gradient, sampling, renewal)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Skipped, Timing, run_r
-from popest_jax.runtime import core_count, single_blas_thread
+from popest_jax.runtime import core_count, working
 
 _THRESHOLD_CALLS = {
     "MultipleSystemsEstimation": "estimate_population_stepwise(z)$popest",
@@ -102,7 +102,7 @@ def _statsmodels_search(counts: np.ndarray) -> float:
 
 
 def _statsmodels_searches(tables: np.ndarray) -> list[float]:
-    with single_blas_thread():
+    with working():
         return [_statsmodels_search(counts) for counts in tables]
 
 
