@@ -95,7 +95,8 @@ def _stata_period(count: float, unit: str) -> str:
     years, place = divmod(int(count), _STATA_PERIODS[unit])
     year = 1960 + years
     if unit == "tw":  # Stata's last week runs to the end of the year.
-        return str(np.datetime64(f"{year}-01-07") + 7 * place) if place < 51 else f"{year}-12-31"
+        last_day = np.datetime64(f"{year}-01-07") + np.timedelta64(place, "W")
+        return str(last_day) if place < 51 else f"{year}-12-31"
     return {"tm": f"{year}-{place + 1:02}", "tq": f"{year}-Q{place + 1}"}.get(unit) or (
         f"{year}-{('06-30', '12-31')[place]}"
     )
