@@ -5,28 +5,34 @@ and Steorts, arXiv:2112.01594).
 
     known      the 41 such problems in known_totals.csv, beside the peers' answers that it holds
     threshold  the threshold search on the same, with 300 replicates
-    constants  the same with the constants chosen anew for each table, from the other eleven
     further    problems from other tables, to which no constant was fitted
+    strata     such problems in strata, each fitted whole, apart and pooled
     counted    the three data sets whose whole population was counted
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import product
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 from benchmarks.harness import data_file
 from popest_jax import EstimationError, multilist
-from popest_jax.multilist.models import priors
+from popest_jax.results import Estimate
 from popest_jax.results.text import render_table
 
 COUNTED = {"golf_tees": 250, "taxicabs": 420, "cottontail": 135}
-HETEROGENEITY_MEANS = (0.3, 0.4, 0.5)  # Higher ones bias the estimate where people are alike.
-UPPER_ALLOWANCES = (0.4, 0.45, 0.5, 0.55, 0.6)
+STRATA = {
+    "scotland": ["region", "gender", "age"],
+    "brighton_pwid": ["sex", "age"],
+    "peru": ["stratum"],
+    "gaza": ["sex", "age"],
+    "rand_health": ["site", "female"],
+    "german_health": ["female", "age"],
+}
+KNOWN = {"peru": "stratum != 59"}
 
 
 class Problem(NamedTuple):
@@ -52,16 +58,24 @@ def known_problems() -> list[Problem]:
     return [given(source, _read(source), list(_read(source))[:-1], name) for source, name in rows]
 
 
-def further_problems() -> Iterator[Problem]:
-    """Every list of these tables that leaves at least 100 people seen, and an overlap."""
+def _further_tables() -> dict[str, tuple[pd.DataFrame, list[str]]]:
     counts = {"gaza": 3, "peru": 3, "manila": 8, "brighton_pwid": 4, "spina_bifida": 3, "hepatitis_a": 3}
     tables = {name: (_read(name), list(_read(name))[:count]) for name, count in counts.items()}
     care = _read("rand_health", "register").query("year == 1").assign(count=1)
-    tables["rand_health"] = care, list(care)[6:11]
-    visits = _read("german_health", "register").pivot(index="id", columns="year", values="doctor").dropna()
-    visits = visits.astype(int).add_prefix("y").assign(count=1)
-    tables["german_health"] = visits, list(visits)[:-1]
-    for source, (table, lists) in tables.items():
+    health = _read("german_health", "register")
+    visits = health.pivot(index="id", columns="year", values="doctor").dropna().astype(int).add_prefix("y")
+    people = visits.join(health.query("year == 1984").set_index("id")[["female", "age"]]).eval(
+        "age = age // 5"
+    )
+    return tables | {
+        "rand_health": (care, list(care)[6:11]),
+        "german_health": (people.assign(count=1), list(visits)),
+    }
+
+
+def further_problems() -> Iterator[Problem]:
+    """Every list of these tables that leaves at least 100 people seen, and an overlap."""
+    for source, (table, lists) in _further_tables().items():
         for name in lists:
             problem = given(source, table, lists, name)
             on = problem.table.drop(columns="count").sum(axis=1)
@@ -88,33 +102,34 @@ def scores(found: np.ndarray, truths: np.ndarray) -> dict[str, float]:
         "problems": len(truths),
         "coverage": np.mean((lower <= truths) & (truths <= upper)),
         "too_low": np.sum(upper < truths),
+        "too_high": np.sum(lower > truths),
         "error_of_log": np.sqrt(np.mean(np.log(point / truths) ** 2)),
         "log_width": np.median(np.log(upper / lower)),
         "unbounded": np.sum(np.isinf(upper)),
     }
 
 
-def left_out_estimates(problems: list[Problem], truths: np.ndarray) -> np.ndarray:
-    """For each table, the others choose the mean with the least error, and then the largest allowance that
-    keeps their median log width within 1."""
-    found = {}
-    for mean, upper in product(HETEROGENEITY_MEANS, UPPER_ALLOWANCES):
-        scenarios = [
-            each._replace(heterogeneity=mean * (each.heterogeneity > 0)) for each in priors.SCENARIOS
-        ]
-        with mock.patch.multiple(priors, SCENARIOS=scenarios, ALLOWANCE=(priors.ALLOWANCE[0], upper)):
-            found[mean, upper] = estimates(problems)
-    sources, held_out = np.array([problem.source for problem in problems]), np.zeros((len(problems), 3))
-    for source in dict.fromkeys(sources):
-        rest = {
-            key: scores(each[sources != source], truths[sources != source]) for key, each in found.items()
-        }
-        mean = min(rest, key=lambda key, rest=rest: rest[key]["error_of_log"])[0]
-        narrow = [upper for upper in UPPER_ALLOWANCES if rest[mean, upper]["log_width"] <= 1]
-        upper = max(narrow, default=UPPER_ALLOWANCES[0])
-        print(f"Without {source}: heterogeneity {mean}, allowance {upper}")
-        held_out[sources == source] = found[mean, upper][sources == source]
-    return held_out
+def stratified() -> dict[str, dict[str, float]]:
+    """Scores of the totals and of the strata, with everyone on one list of a stratified table as truth."""
+    scotland, found = _read("scotland_pwid_strata"), defaultdict(list)
+    tables = _further_tables() | {"scotland": (scotland, list(scotland)[:4])}
+    for source, by in STRATA.items():
+        table, lists = tables[source]
+        table = table.query(KNOWN.get(source, "count > 0")).dropna(subset=by)
+        table = table.assign(stratum=table[by].astype(str).agg("/".join, axis=1))
+        for name in lists:
+            others, members = [other for other in lists if other != name], table[table[name] == 1]
+            seen = members.loc[members[others].any(axis=1), [*others, "count", "stratum"]]
+            truths = members.groupby("stratum")["count"].sum()[seen["stratum"].unique()]
+            found["totals, whole"].append([*estimates([Problem(source, seen, 0)])[0], truths.sum()])
+            for label, pool in (("apart", False), ("pooled", True)):
+                fit = multilist.fit(seen, by="stratum", pool=pool, diagnostics=False)
+                size = fit.estimates.get("N", Estimate(None))
+                found[f"totals, {label}"].append([size.estimate, size.lower, size.upper, truths.sum()])
+                strata = fit.tables["strata"].join(truths, on="stratum")
+                found[f"strata, {label}"] += strata[["N", "lower", "upper", "count"]].to_numpy().tolist()
+    arrays = {label: np.array(found[label], float) for label in sorted(found)}
+    return {label: scores(rows[:, :3], rows[:, 3]) for label, rows in arrays.items()}
 
 
 def main(parts: list[str]) -> None:
@@ -128,8 +143,8 @@ def main(parts: list[str]) -> None:
     if "threshold" in parts:
         found = estimates(problems, model="loglinear", select="threshold", replicates=300)
         rows["threshold search"] = scores(found, truths)
-    if "constants" in parts:
-        rows["default, constants left out"] = scores(left_out_estimates(problems, truths), truths)
+    if "strata" in parts:
+        rows |= stratified()
     if "further" in parts:
         further = list(further_problems())
         rows["default, further"] = scores(estimates(further), np.array([each.truth for each in further]))
@@ -139,4 +154,4 @@ def main(parts: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["known", "threshold", "constants", "further", "counted"])
+    main(sys.argv[1:] or ["known", "threshold", "further", "strata", "counted"])

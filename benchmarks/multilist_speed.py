@@ -13,8 +13,7 @@ from benchmarks import multilist_peers as peers
 from benchmarks.harness import Comparison, Timing, data_file, time_call
 from popest_jax import Result, multilist
 from popest_jax.inference import diagnostics
-from popest_jax.multilist.fitting.intervals import resampled
-from popest_jax.multilist.solvers.problem import Tally
+from popest_jax.multilist.solvers.model_space import Tally
 from popest_jax.results import Estimate, describe
 
 TABLES = ("uk6", "new_orleans8")
@@ -60,7 +59,7 @@ def _beside(peer: str, run: Peer, count: int, targets: tuple[float, float]) -> I
         counts = multilist.LogLinear(result.model["lists"]).prepare(data_file(f"multilist/{name}.csv"))
         tally, size = Tally(counts.low[None], counts.span[None]), round(result.estimates["N"].estimate)
         weights = np.append(size - counts.low.sum(), counts.low[1:])
-        theirs, sizes = run(resampled(tally, size, weights, count, np.random.default_rng(0)).low[:, 1:])
+        theirs, sizes = run(tally.resampled(size, weights, count, np.random.default_rng(0)).low[:, 1:])
         same = np.count_nonzero(np.isclose(sizes, result.fitted[:count], rtol=1e-4))
         assert same >= 0.9 * count, f"only {same} of {count} replicates agree with {peer}"
         agreement = f"the same N in {same} of {count} replicates"

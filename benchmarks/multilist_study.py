@@ -12,13 +12,15 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, logit
+from scipy.special import expit, logit, softmax
 
 from popest_jax import Result, multilist
 from popest_jax.results.text import render_table
 
 SIZE, TABLES, STRATA = 2000, 120, 60
+LAWS = ("logit-normal, sd 1", "gamma, shape 2", "two classes", "three classes", "alike")
 SHARES = np.array([0.3, 0.2, 0.25, 0.15, 0.35])
+SPARSE_SHARES = np.array([0.2, 0.15, 0.1])
 
 Design = Callable[[np.random.Generator], np.ndarray]
 
@@ -66,9 +68,8 @@ def by_stratum(fit: Result, count: int) -> np.ndarray:
 
 
 def designs() -> pd.DataFrame:
-    laws = ("logit-normal, sd 1", "gamma, shape 2", "two classes", "three classes", "alike")
     cases: dict[str, Design] = {
-        f"{law}; {k} lists": partial(unequal, law, k) for law in laws for k in (3, 4, 5)
+        f"{law}; {k} lists": partial(unequal, law, k) for law in LAWS for k in (3, 4, 5)
     }
     cases |= {"nested": nested, "few overlaps": few_overlaps, "absorbing": absorbing}
     generator, rows = np.random.default_rng(2027), {}
@@ -93,7 +94,7 @@ def sparse_strata(
     """Strata of 30 to 150 people, whose three lists differ by `between` in their logits; and their sizes."""
     sizes = generator.integers(30, 151, count)
     logits = (
-        logit([0.2, 0.15, 0.1])
+        logit(SPARSE_SHARES)
         + generator.normal(0, between, (count, 1))
         + generator.normal(0, between, (count, 3))
     )
@@ -102,6 +103,26 @@ def sparse_strata(
         for size, own in zip(sizes, logits, strict=True)
     ]
     return stacked(people), sizes
+
+
+def best_possible(data: pd.DataFrame, between: float, within: float) -> np.ndarray:
+    """Each stratum's posterior median of N, for someone who knows how `sparse_strata` draws the lists."""
+    generator, (nodes, weights) = np.random.default_rng(0), np.polynomial.hermite_e.hermegauss(9)
+    logits = (
+        logit(SPARSE_SHARES)
+        + generator.normal(0, between, (4000, 1))
+        + generator.normal(0, between, (4000, 3))
+    )
+    on, chances = (
+        np.arange(8)[:, None] >> np.arange(3) & 1,
+        expit(logits[:, None, None] + within * nodes[:, None, None]),
+    )
+    shares = weights / weights.sum() @ np.where(on, chances, 1 - chances).prod(axis=-1)
+    shares = shares[np.argsort(shares[:, 0])]
+    cells = data.assign(cell=data[["L0", "L1", "L2"]] @ [1, 2, 4], at=data["stratum"].str[1:].astype(int))
+    counts = cells.pivot_table("count", "at", "cell", "sum", 0).reindex(columns=range(1, 8), fill_value=0)
+    posterior = softmax(counts.to_numpy() @ np.log(shares[:, 1:] / (1 - shares[:, :1])).T, axis=1)
+    return counts.sum(axis=1).to_numpy() / (1 - shares[np.argmax(posterior.cumsum(axis=1) > 0.5, axis=1), 0])
 
 
 def pool() -> pd.DataFrame:
@@ -113,6 +134,10 @@ def pool() -> pd.DataFrame:
     }
     for between, within in [(0.15, 0.0)] * 10 + [(0.3, 0.5)] * 10:
         data, sizes = sparse_strata(generator, between, within)
+        known = best_possible(data, between, within)
+        errors = {"error_of_log": np.log(known / sizes), "error": known - sizes}
+        errors = {name: np.sqrt(np.mean(each**2)) for name, each in errors.items()}
+        rows.append({"between": between, "fit": "the true law"} | errors)
         for name, options in fits.items():
             fit = multilist.fit(data, by="stratum", diagnostics=False, **options)
             (point, lower, upper), total = by_stratum(fit, len(sizes)), fit.estimates.get("N")

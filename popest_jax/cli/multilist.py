@@ -1,114 +1,91 @@
 """The `popest multilist` commands."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from popest_jax.cli import common
+from popest_jax.cli.common import option
 from popest_jax.options import LEVEL, SEED
 
 app = typer.Typer(no_args_is_help=True)
 
 
-def _option(name: str, metavar: str | None, text: str) -> Any:
-    return common.option(metavar, text, name)
-
-
 Texts = list[str] | None
-Ordered = Annotated[Texts, _option("--ordered", "A,B", "Nobody joins B without being on A. Repeatable.")]
+Ordered = Annotated[Texts, option("A,B", "Nobody joins B without being on A. Repeatable.")]
 Exposure = Annotated[
-    str, _option("--exposure", "NAME", "The chain's time at risk: fixed (default), uniform or exponential.")
+    str, option("NAME", "The chain's time at risk: fixed (default), uniform or exponential.")
 ]
-Window = Annotated[
-    Texts, _option("--window", "LIST=START,END", "Open a list for part of the period, 0 to 1. Repeatable.")
-]
+Window = Annotated[Texts, option("LIST=START,END", "Open a list for part of the period, 0 to 1. Repeatable.")]
 
 
 @app.command()
 def fit(
     data: common.Data,
     model: Annotated[
-        Texts,
-        _option("--model", "ctmc|loglinear", "The chain (default) or log-linear. Give both to compare."),
+        Texts, option("ctmc|loglinear", "The chain (default) or log-linear. Give both to compare.")
     ] = None,
     absorbing: Annotated[
-        Texts,
-        _option("--absorbing", "LIST", "No list is joined after it. Repeatable; auto lets the data choose."),
+        Texts, option("LIST", "No list is joined after it. Repeatable; auto lets the data choose.")
     ] = None,
     ordered: Ordered = None,
-    term: Annotated[
-        Texts, _option("--term", "TERM", "A:B, A:B:C, 'A*B*C' or 'A->B', always kept. Repeatable.")
-    ] = None,
+    term: Annotated[Texts, option("TERM", "A:B, A:B:C, 'A*B*C' or 'A->B', always kept. Repeatable.")] = None,
     exposure: Exposure = "fixed",
     window: Window = None,
     heterogeneity: Annotated[
-        str | None, _option("--heterogeneity", "darroch|chao", "Unequal catchability, for loglinear.")
+        str | None, option("darroch|chao", "Unequal catchability, for loglinear.")
     ] = None,
-    classes: Annotated[int, _option("--classes", "N", "Up to so many latent classes, as in LCMCR.")] = 1,
+    classes: Annotated[int, option("N", "Up to so many latent classes, as in LCMCR.")] = 1,
     covariates: Annotated[
-        str | None, _option("--covariates", "FORMULA", "Such as '~ sex + age'; they act on being listed.")
+        str | None, option("FORMULA", "Such as '~ sex + age'; they act on being listed.")
     ] = None,
     select: Annotated[
         str | None,
-        _option(
-            "--select",
+        option(
             "NAME",
             "auto (default) weighs heterogeneity and dependence together. none fits the model as given, "
             "as with terms. Searches: accelerated, forward, backward, both, threshold, all.",
         ),
     ] = None,
-    criterion: Annotated[
-        str | None, _option("--criterion", "aic|bic", "For the search; aic by default.")
-    ] = None,
+    criterion: Annotated[str | None, option("aic|bic", "For the search; aic by default.")] = None,
     max_order: Annotated[
-        int | None,
-        _option("--max-order", "N", "The most lists in a term that the search adds; 2 by default."),
+        int | None, option("N", "The most lists in a term that the search adds; 2 by default.")
     ] = None,
-    directed: Annotated[bool, _option("--directed", None, "Let the search add directed terms.")] = False,
+    directed: Annotated[bool, option(None, "Let the search add directed terms.", "--directed")] = False,
     interval: Annotated[
-        str | None,
-        _option("--interval", "KIND", "bootstrap (after a search), profile (for a given model) or none."),
+        str | None, option("KIND", "bootstrap (after a search), profile (for a given model) or none.")
     ] = None,
-    replicates: Annotated[
-        int | None, _option("--replicates", "N", "Of the bootstrap; 1,000 by default.")
-    ] = None,
+    replicates: Annotated[int | None, option("N", "Of the bootstrap; 1,000 by default.")] = None,
     diagnostics: Annotated[
         bool | None,
-        _option(
-            "--diagnostics/--no-diagnostics",
+        option(
             None,
             "Test the fit, and leave out each list in turn. By default, unless that would be slow.",
+            "--diagnostics/--no-diagnostics",
         ),
     ] = None,
     by: common.By = None,
     pool: Annotated[
-        bool, _option("--pool", None, "Let the strata share what they can about the lists.")
+        bool, option(None, "Let the strata share what they can about the lists.", "--pool")
     ] = False,
-    unknown: Annotated[
-        Texts, _option("--unknown", "VALUE", "Means not known, in --by or a covariate. Repeatable.")
-    ] = None,
+    unknown: Annotated[Texts, option("VALUE", "Means not known, in --by or a covariate. Repeatable.")] = None,
     scheduler: common.Scheduler = None,
     method: Annotated[
-        str | None, _option("--method", "mle|nuts", "For a given model: maximum likelihood, or sampling.")
+        str | None, option("mle|nuts", "For a given model: maximum likelihood, or sampling.")
     ] = None,
     chains: common.Chains = None,
     draws: common.Draws = None,
     lists: Annotated[
-        Texts, _option("--list", "COLUMN", "A list's column, if not all are lists. Repeatable.")
+        Texts, option("COLUMN", "A list's column, if not all are lists. Repeatable.", "--list")
     ] = None,
     listed: Annotated[
-        Texts,
-        _option("--listed", "VALUE", "Means on the list, if not 1 or yes; any for any mark. Repeatable."),
+        Texts, option("VALUE", "Means on the list, if not 1 or yes; any for any mark. Repeatable.")
     ] = None,
-    count_column: Annotated[
-        str | None, _option("--count-column", "COLUMN", "The counts, if not count, freq or n.")
-    ] = None,
-    id_column: Annotated[str | None, _option("--id-column", "COLUMN", "The people's ids.")] = None,
-    history_column: Annotated[
-        str | None, _option("--history-column", "COLUMN", "Patterns written as 0110.")
-    ] = None,
+    count_column: Annotated[str | None, option("COLUMN", "The counts, if not count, freq or n.")] = None,
+    id_column: Annotated[str | None, option("COLUMN", "The people's ids.")] = None,
+    history_column: Annotated[str | None, option("COLUMN", "Patterns written as 0110.")] = None,
     source_column: Annotated[
-        str | None, _option("--source-column", "COLUMN", "Each record's list, with one row per record.")
+        str | None, option("COLUMN", "Each record's list, with one row per record.")
     ] = None,
     unused: common.Unused = None,
     sheet: common.Sheet = None,
@@ -130,29 +107,20 @@ def fit(
 
 @app.command()
 def simulate(
-    population: Annotated[int, _option("--population", "N", "The true size; 1,000 by default.")] = 1000,
+    population: Annotated[int, option("N", "The true size; 1,000 by default.")] = 1000,
     rate: Annotated[
-        Texts, _option("--rate", "LIST=RATE", "A list and its rate. Repeatable; by default A, B, C and D.")
+        Texts, option("LIST=RATE", "A list and its rate. Repeatable; by default A, B, C and D.")
     ] = None,
-    term: Annotated[
-        Texts, _option("--term", "TERM=EFFECT", "Such as A:B=0.5, on the log scale. Repeatable.")
-    ] = None,
-    model: Annotated[
-        str, _option("--model", "ctmc|loglinear", "For loglinear, the rates are odds.")
-    ] = "ctmc",
-    absorbing: Annotated[
-        Texts, _option("--absorbing", "LIST", "No list is joined after it. Repeatable.")
-    ] = None,
+    term: Annotated[Texts, option("TERM=EFFECT", "Such as A:B=0.5, on the log scale. Repeatable.")] = None,
+    model: Annotated[str, option("ctmc|loglinear", "For loglinear, the rates are odds.")] = "ctmc",
+    absorbing: Annotated[Texts, option("LIST", "No list is joined after it. Repeatable.")] = None,
     ordered: Ordered = None,
     exposure: Exposure = "fixed",
     window: Window = None,
     class_factor: Annotated[
-        list[float] | None,
-        _option("--class-factor", "FACTOR", "Multiplies one class's rates. Once per class."),
+        list[float] | None, option("FACTOR", "Multiplies one class's rates. Once per class.")
     ] = None,
-    parameter: Annotated[
-        Texts, _option("--parameter", "NAME=VALUE", "A model's own parameter. Repeatable.")
-    ] = None,
+    parameter: Annotated[Texts, option("NAME=VALUE", "A model's own parameter. Repeatable.")] = None,
     seed: common.Seed = SEED,
     as_json: common.Json = False,
     out: common.SimulateOut = None,

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor
 from typing import Any
 
 from popest_jax.errors import InputError
@@ -15,20 +14,17 @@ from popest_jax.multilist.models.base import Model
 from popest_jax.multilist.models.specification import Specification, find_model, specify
 from popest_jax.multilist.models.structure import check_lists
 from popest_jax.multilist.models.terms import parse_terms
-from popest_jax.multilist.options import default_select, read_options
-from popest_jax.multilist.report.averaged import averaged_result
+from popest_jax.multilist.options import Scheduler, default_select, read_options
 from popest_jax.multilist.report.classes import classes_result
-from popest_jax.multilist.report.notes import empty_list_notes
-from popest_jax.multilist.report.searched import searched_result
-from popest_jax.multilist.report.wording import TABLES
+from popest_jax.multilist.report.common import TABLES, empty_list_notes
+from popest_jax.multilist.report.laplace import laplace_result
+from popest_jax.multilist.report.search import search_result
 from popest_jax.options import LEVEL, SEED, check_flag, repeated
 from popest_jax.results import Result, check_folder, provenance
 from popest_jax.runtime import in_float64
 from popest_jax.tables import Data, read_table
 
 Names = str | Sequence[str] | None
-
-_IN_TIME = ("absorbing", "ordered", "exposure", "window")
 
 
 @in_float64
@@ -57,7 +53,7 @@ def fit(
     by: Names = None,
     pool: bool = False,
     unknown: Any = None,
-    scheduler: str | Executor | None = None,
+    scheduler: Scheduler = None,
     seed: int = SEED,
     level: float = LEVEL,
     lists: Names = None,
@@ -126,67 +122,42 @@ def fit(
 
     table = read_table(data, sheet=sheet, decimal=decimal, encoding=encoding, unused=repeated(unused))
     codes, marks = ([str(value).strip().lower() for value in repeated(part)] for part in (unknown, listed))
-    roles = Roles(
-        repeated(lists),
-        count_column,
-        id_column,
-        history_column,
-        source_column,
-        repeated(by),
-        listed=tuple(marks),
-    )
+    named = repeated(lists), count_column, id_column, history_column, source_column, repeated(by)
     shares_out = default_select(given, equations) == "auto" or "covariates" in given or "pool" in given
-    observed = read_overlaps(
-        table, roles, covariates, codes, UNKNOWN_WORDS if shares_out and "" not in codes else ()
-    )
-    check_lists(observed.whole, observed.lists)
-    used, empty = (
-        observed.whole.without_empty_lists(observed.lists)[0],
-        observed.whole.empty_lists(observed.lists),
-    )
-    absorbing, choose_absorbing = _absorbing(absorbing, observed.lists)
-    options = read_options(
-        given, equations, len(used), bool(observed.profiles.is_complete.all()), choose_absorbing
-    )
+    words = UNKNOWN_WORDS if shares_out and "" not in codes else ()
+    read = read_overlaps(table, Roles(*named, listed=tuple(marks)), covariates, codes, words)
+    check_lists(read.whole, read.lists)
+    empty = read.whole.empty_lists(read.lists)
+    observed = read.over([name for name in read.lists if name not in empty])
+    absorbing, choose_absorbing = _absorbing(absorbing, read.lists)
+    is_complete = bool(observed.profiles.is_complete.all())
+    options = read_options(given, equations, len(observed.lists), is_complete, choose_absorbing)
 
-    recorded = (
-        given
-        | {"model": [each.name for each in equations]}
-        | ({"scheduler": str(scheduler)} if scheduler else {})
+    given |= {"model": [each.name for each in equations]} | (
+        {"scheduler": str(scheduler)} if scheduler else {}
     )
-    fields = {"read": observed.read, "columns": observed.columns, "provenance": provenance(table, recorded)}
-    notes = [*observed.notes, *empty_list_notes(empty)]
+    fields = {"read": read.read, "columns": read.columns, "provenance": provenance(table, given)}
+    notes = [*read.notes, *empty_list_notes(empty)]
     if options.route == "classes":
-        observed = observed.over(used)
-        found = pipeline.sample_latent_classes(observed, options)
-        return classes_result(found, observed, options, notes, **fields).write(out, overwrite)
+        classes_found = pipeline.latent_classes(observed, options, scheduler)
+        return classes_result(classes_found, observed, options, notes, **fields).write(out, overwrite)
 
     structure = {"absorbing": absorbing, "ordered": ordered, "exposure": exposure, "window": window}
     structure |= {"heterogeneity": heterogeneity, "classes": classes}
-    models = [each.without(empty).compact() for each in _models(equations, observed.lists, term, structure)]
-    observed = observed.over(used)
-    if options.route == "average":
-        may_switch = not any(name in given for name in ("model", "term", *_IN_TIME))
-        return averaged_result(
-            pipeline.average(models, observed, options, may_switch), notes, **fields
-        ).write(out, overwrite)
-    outcomes, more = pipeline.search(models, observed, options)
-    return searched_result(outcomes, models[0], observed, options, [*notes, *more], **fields).write(
-        out, overwrite
-    )
-
-
-def _is_given(value: object) -> bool:
-    return value is not None and not (isinstance(value, list | tuple | dict) and not value)
+    models = [each.without(empty).compact() for each in _models(equations, read.lists, term, structure)]
+    if options.route == "laplace":
+        sizes, choice = pipeline.laplace(models, observed, options, scheduler)
+        return laplace_result(sizes, choice, models[0], notes, **fields).write(out, overwrite)
+    chosen, is_checked = pipeline.search(models, observed, options, scheduler)
+    sampled = pipeline.sample_models(chosen, options, scheduler) if options.method == "nuts" else {}
+    result = search_result(chosen, sampled, is_checked, models[0], observed, options, notes, **fields)
+    return result.write(out, overwrite)
 
 
 def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords that ask for something."""
-    given = {
-        name: value
-        for name, value in keywords.items()
-        if name not in ("data", "out", "overwrite") and _is_given(value)
-    }
+    given = {name: value for name, value in keywords.items() if name not in ("data", "out", "overwrite")}
+    given = {name: value for name, value in given.items() if repeated(value)}
     for flag in ("directed", "pool", "diagnostics"):
         if flag in given:
             given[flag] = check_flag(f"--{flag}", given[flag])

@@ -15,9 +15,10 @@ from popest_jax.multilist.data.overlaps import read_overlaps
 from popest_jax.multilist.data.patterns import Patterns
 from popest_jax.multilist.models.base import Model
 from popest_jax.multilist.models.specification import Specification, specify
-from popest_jax.multilist.models.structure import contradiction
+from popest_jax.multilist.models.structure import check_possible
+from popest_jax.multilist.solvers.kernels import Kernel
+from popest_jax.multilist.solvers.model_space import Tally, model_space
 from popest_jax.multilist.solvers.poisson import Cells, Columns, Counts
-from popest_jax.multilist.solvers.problem import Kernel, Tally, build_problem
 from popest_jax.runtime import padded_size, require_float64
 from popest_jax.tables import Data, read_table
 
@@ -36,9 +37,9 @@ class Likelihood(eqx.Module):
     parameter_names: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(self, model: str | Model, lists: Sequence[str], **options: Any) -> None:
-        problem = build_problem(specify(model, lists, **options))
-        self.kernel, self.columns = problem.kernel, problem.columns
-        self.specification, self.parameter_names = problem.model, problem.names
+        space = model_space(specify(model, lists, **options))
+        self.kernel, self.columns = space.kernel, space.columns
+        self.specification, self.parameter_names = space.model, space.names
 
     @property
     def patterns(self) -> Patterns:
@@ -53,7 +54,7 @@ class Likelihood(eqx.Module):
         history_column: str | None = None,
     ) -> Counts:
         """Read a table into the `data` of `log_likelihood`. Its columns are found or named as in `fit`."""
-        model, problem = self.specification, build_problem(self.specification)
+        model, space = self.specification, model_space(self.specification)
         table = read_table(data)
         named = () if history_column else tuple(table.column(name) for name in model.lists)
         observed = read_overlaps(table, Roles(named, count_column, id_column, history_column))
@@ -62,16 +63,15 @@ class Likelihood(eqx.Module):
                 f"The model has {len(model.lists)} lists, and {table.name} {len(observed.lists)}."
             )
         overlaps = observed.whole.over([observed.lists.index(name) for name in named or observed.lists])
-        if reason := contradiction(overlaps, model, problem.patterns[problem.possible]):
-            raise InputError(reason)
-        tally = problem.tally(overlaps)
+        check_possible(overlaps, model, space.patterns[space.possible])
+        tally = space.tally(overlaps)
         widest = int(tally.span.max())
         return Counts(tally.low[0], tally.span[0], widest and padded_size(widest))
 
     def initial_params(self, data: Counts) -> Float[np.ndarray, " parameter"]:
         """A rough fit of independent lists. Call it outside `jit`."""
         tally = Tally(np.atleast_2d(data.low), np.atleast_2d(data.span))
-        params = build_problem(self.specification).starts(tally)[0]
+        params = model_space(self.specification).starts(tally)[0]
         classes = self.specification.classes
         params[1:classes] = np.arange(1, classes)  # Equal classes would be a saddle point.
         return params

@@ -14,7 +14,7 @@ from popest_jax.multilist.data.patterns import members
 from popest_jax.multilist.likelihood import Likelihood
 from popest_jax.multilist.models.base import Model
 from popest_jax.multilist.models.terms import assignments, parse_term
-from popest_jax.multilist.solvers.problem import build_problem
+from popest_jax.multilist.solvers.model_space import model_space
 from popest_jax.options import SEED, check_count, check_flag, check_seed, repeated
 from popest_jax.results import Simulation
 from popest_jax.runtime import in_float64, preferring_cpu
@@ -71,29 +71,29 @@ def simulate(
     specification = likelihood.specification
     if specification.absorbing and not specification.in_time:
         raise InputError("Only the chain can simulate an absorbing list. Use --model ctmc.")
-    problem = build_problem(specification)
-    if problem.redundant:
+    space = model_space(specification)
+    if space.redundant:
         raise InputError(
-            f"--term {problem.redundant[0]} cannot act apart from the rest of the model. Remove it."
+            f"--term {space.redundant[0]} cannot act apart from the rest of the model. Remove it."
         )
 
-    params = np.array([effects.get(each, 0.0) for each in problem.terms])
-    params[problem.orders == 1] = np.log(list(named.values()))
+    params = np.array([effects.get(each, 0.0) for each in space.terms])
+    params[space.orders == 1] = np.log(list(named.values()))
     own = {prior.name: prior.mean for prior in specification.equations.parameters}
     for name, (value,) in assignments(parameter, "--parameter", "NAME=0.5"):
         if name not in own:
             raise unknown("parameter", name, own, f"the model {specification.equations.name}")
         own[name] = value
     params[1 : 1 + len(own)] = list(own.values())
-    shares = np.zeros(len(problem.patterns))
+    shares = np.zeros(len(space.patterns))
     for factor in factors:
-        one_class = params + (problem.orders == 1) * np.log(factor)
+        one_class = params + (space.orders == 1) * np.log(factor)
         means = np.asarray(_expected_counts(likelihood, one_class))
         shares += means / means.sum()
     counts = np.random.default_rng(check_seed(seed)).multinomial(population, shares / shares.sum())
-    seen = np.flatnonzero((counts > 0) & (problem.patterns != 0))
-    seen = seen[np.argsort(problem.patterns[seen])]
-    data = pd.DataFrame(members(problem.patterns[seen], len(lists)).astype(int), columns=list(lists))
+    seen = np.flatnonzero((counts > 0) & (space.patterns != 0))
+    seen = seen[np.argsort(space.patterns[seen])]
+    data = pd.DataFrame(members(space.patterns[seen], len(lists)).astype(int), columns=list(lists))
     data["count"] = counts[seen]
     truth = {"N": population, "rates": named, "terms": {str(name): value for name, value in effects.items()}}
     truth |= {"absorbing": list(specification.absorbing), **own}

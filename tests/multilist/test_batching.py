@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from popest_jax.inference.maximize import Evaluation, Settings
-from popest_jax.multilist.fitting.intervals import limits_of_sum, profile_limits
-from popest_jax.multilist.fitting.tasks import run, together
-from popest_jax.multilist.solvers.queue import maximize_many
+from popest_jax.multilist.fitting.search.lockstep import run, together
+from popest_jax.multilist.fitting.search.profile import profile_limits
+from popest_jax.multilist.report.strata import sum_in_squares
+from popest_jax.multilist.solvers.optimiser import maximize_many
+from popest_jax.results import Estimate
 
 
 @pytest.mark.parametrize("lanes", [1, 3])
@@ -44,8 +46,8 @@ def test_tasks_share_batches_and_keep_their_order(most, largest):
 
 
 def test_the_limits_of_a_sum_add_in_squares():
-    assert limits_of_sum([10, 20], [7, 16], [15, 32]) == (25, 43)
-    assert limits_of_sum([10, 20], [7, 16], [15, np.inf]) == (25, np.inf)
+    assert sum_in_squares([Estimate(10, 7, 15), Estimate(20, 16, 32)]) == Estimate(30, 25, 43)
+    assert sum_in_squares([Estimate(10, 7, 15), Estimate(20, 16, np.inf)]) == Estimate(30, 25, np.inf)
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from benchmarks import multilist_known, multilist_study
 from popest_jax import multilist
 from popest_jax.multilist.data.columns import Roles
 from popest_jax.multilist.data.overlaps import read_overlaps
-from popest_jax.multilist.fitting import regression
-from popest_jax.multilist.fitting.averaging import absent_lists, fill, jobs_for
-from popest_jax.multilist.fitting.regression import build_regression
+from popest_jax.multilist.fitting.laplace import regression
+from popest_jax.multilist.fitting.laplace.regression import build_regression
+from popest_jax.multilist.fitting.laplace.unknown import fill
 from popest_jax.multilist.models.heterogeneity import frailty
 from popest_jax.multilist.models.specification import specify
 from popest_jax.tables import read_table
@@ -126,14 +126,12 @@ def test_the_interpolated_solver_matches_a_dense_chain_for_each_person(float64):
     data = people_with_age(200, [1, 1, 1])
     observed = read_overlaps(read_table(data), Roles(), "~ age")
     model = specify("ctmc", list("ABC"), absorbing="C")
-    built, absent = build_regression(model, observed, is_auto=True), absent_lists(observed, False)
+    built = build_regression(model, observed, is_auto=True, is_pooled=False)
     assert built.solver.is_interpolated
     coefficients = np.random.default_rng(1).normal(0.2, 0.4, len(built.names))
-    filled, flat = fill(built, observed.profiles, absent), np.zeros((1, *coefficients.shape * 2))
-    job = jax.tree.map(
-        lambda part: part[0],
-        jobs_for(built, filled, absent, coefficients, 0 * coefficients[None], flat, 0),
-    )
+    filled, flat = fill(built.layout, observed.profiles), np.zeros((1, *coefficients.shape * 2))
+    job = jax.tree.map(lambda part: part[0], built.jobs(filled, coefficients, 0 * coefficients[None], flat))
+    job.far[1] = np.inf
     evaluate = eqx.filter_jit(lambda solver, at: solver.evaluate(at, jax.device_put(job)))
     found = evaluate(built.solver, coefficients)
 
@@ -226,14 +224,9 @@ def test_the_solvers_for_many_lists_match_the_whole_table(float64, monkeypatch):
     observed = read_overlaps(read_table(data), Roles())
 
     def evaluated(model, is_auto):
-        built, absent = (
-            build_regression(specify(model, list("ABCD")), observed, is_auto),
-            np.zeros((1, 4), bool),
-        )
+        built = build_regression(specify(model, list("ABCD")), observed, is_auto, is_pooled=False)
         at = np.random.default_rng(0).normal(-0.2, 0.4, len(built.names))
-        jobs = jobs_for(
-            built, fill(built, observed.profiles, absent), absent, at, at[None], np.eye(len(at))[None]
-        )
+        jobs = built.jobs(fill(built.layout, observed.profiles), at, at[None], np.eye(len(at))[None])
         found = eqx.filter_jit(lambda solver, job: solver.evaluate(at, job))(
             built.solver, jax.tree.map(lambda part: part[0], jobs)
         )

@@ -4,10 +4,10 @@ from scipy.optimize import linprog
 
 from popest_jax import EstimationError, multilist
 from popest_jax.multilist.data.patterns import contains
-from popest_jax.multilist.fitting.selection import hierarchical_models
+from popest_jax.multilist.fitting.search.selection import hierarchical_models
 from popest_jax.multilist.models.specification import specify
 from popest_jax.multilist.solvers.existence import Support
-from popest_jax.multilist.solvers.problem import Scope, build_problem
+from popest_jax.multilist.solvers.model_space import model_space
 
 
 def can_raise_the_unseen(design, counts):
@@ -18,14 +18,14 @@ def can_raise_the_unseen(design, counts):
 
 
 def test_the_quick_tests_agree_with_the_linear_programme():
-    problem = build_problem(specify("loglinear", list("ABCD")), Scope(3))
-    every, generator = hierarchical_models(problem), np.random.default_rng(0)
+    space = model_space(specify("loglinear", list("ABCD")), 3)
+    every, generator = hierarchical_models(space), np.random.default_rng(0)
     assert len(every) == 113
-    design, outcomes = contains(problem.patterns, problem.sets).astype(float), []
+    design, outcomes = contains(space.patterns, space.sets).astype(float), []
     for _ in range(40):
         counts = np.append(0.0, generator.random(15) < generator.uniform(0.4, 0.9))
         masks = every[generator.choice(len(every), 10)]
-        found = Support.of(problem, np.tile(counts, (10, 1))).have_estimates(masks, np.zeros(10, bool))
+        found = Support.of(space, np.tile(counts, (10, 1))).have_estimates(masks, np.zeros(10, bool))
         assert found.tolist() == [not can_raise_the_unseen(design[:, mask], counts) for mask in masks]
         outcomes += found.tolist()
     assert 0.2 < np.mean(outcomes) < 0.9

@@ -9,8 +9,9 @@ import pytest
 from popest_jax import InputError, multilist
 from popest_jax.multilist import Chain, Counts, LogLinear
 from popest_jax.multilist.data.patterns import lattice
-from popest_jax.multilist.solvers import resolvent
-from popest_jax.multilist.solvers.problem import Extent, build_problem
+from popest_jax.multilist.solvers.chain import resolvent
+from popest_jax.multilist.solvers.kernels import Grid
+from popest_jax.multilist.solvers.model_space import model_space
 from tests.multilist import dense
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -118,14 +119,14 @@ def test_a_sparse_graph_gives_the_same_likelihood_and_its_exact_hessian(name, mo
     # The jacobian are solved in blocks, as on a large graph.
     monkeypatch.setattr(resolvent, "_MOST_SOLVED", 0)
     model, held = MODELS[name](), {1: 40, 3: 9, 4: 25, 5: 7, 7: 2, 8: 30, 9: 4}
-    problem = build_problem(model.specification, None, Extent(lattice(4, np.array(list(held))), steps=2))
+    space = model_space(model.specification, grid=Grid(lattice(4, np.array(list(held))), steps=2))
     params = np.append(5.0, np.random.default_rng(2).normal(-0.3, 0.6, len(model.parameter_names) - 1))
 
     def counts(patterns):
         return Counts(np.array([float(held.get(cell, 0)) for cell in patterns]), 3.0 * (patterns == 7), 4)
 
     found, data = (
-        evaluate(problem.kernel, params, model.columns, counts(problem.patterns)),
+        evaluate(space.kernel, params, model.columns, counts(space.patterns)),
         counts(model.patterns),
     )
     value, gradient = value_and_grad(model, params, data)
@@ -135,9 +136,9 @@ def test_a_sparse_graph_gives_the_same_likelihood_and_its_exact_hessian(name, mo
     np.testing.assert_allclose(found.gradient, gradient, rtol=1e-9, atol=1e-9)
     curvature = dense.gradient(lambda point: value_and_grad(model, point, data)[1], params)
     np.testing.assert_allclose(-found.information, curvature, rtol=1e-6, atol=1e-6)
-    means, is_cell = dense.expected_counts(model, params), problem.possible & (problem.patterns >= 0)
-    np.testing.assert_allclose(found.extra.means[is_cell], means[problem.patterns[is_cell]], rtol=1e-10)
-    assert found.extra.means[problem.possible].sum() == pytest.approx(means.sum(), rel=1e-10)
+    means, is_cell = dense.expected_counts(model, params), space.possible & (space.patterns >= 0)
+    np.testing.assert_allclose(found.extra.means[is_cell], means[space.patterns[is_cell]], rtol=1e-10)
+    assert found.extra.means[space.possible].sum() == pytest.approx(means.sum(), rel=1e-10)
 
 
 @pytest.mark.parametrize("kind", [Chain, LogLinear])

@@ -8,7 +8,7 @@ from matplotlib import pyplot
 
 from popest_jax import EstimationError, multilist
 from popest_jax.multilist import demo
-from popest_jax.multilist.fitting import searching
+from popest_jax.multilist.fitting.search import chosen
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_a_long_wait_is_announced_before_any_fit(monkeypatch, capsys):
     def serve(requests):
         raise Started
 
-    monkeypatch.setattr(searching, "serve", serve)
+    monkeypatch.setattr(chosen, "serve", serve)
     data = pd.DataFrame(np.random.default_rng(0).random((500, 13)) < 0.4).add_prefix("L")
     with pytest.raises(Started):
         multilist.fit(data[data.any(axis=1)], select="accelerated")

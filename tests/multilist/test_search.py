@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from popest_jax import multilist
-from popest_jax.multilist.fitting import analysis, plan, search
-from popest_jax.multilist.solvers import cost, resolvent
+from popest_jax.multilist.fitting.search import chosen, procedure, stepwise
+from popest_jax.multilist.solvers import batching, maximum_likelihood
+from popest_jax.multilist.solvers.chain import resolvent
 
 QUICK = {"interval": "none", "diagnostics": False}
 
@@ -118,16 +119,16 @@ def test_windows_and_uniform_entry_recover_the_truth():
 def test_many_sparse_lists_on_a_sparse_graph_match_the_whole_one(monkeypatch):
     data = multilist.simulate(3000, rate=[0.03] * 7, term={"A:B": 1.5, "F:G": 1.5}).data
     found = multilist.fit(data, criterion="bic", interval="profile")
-    stepwise = multilist.fit(data, select="both", criterion="bic", **QUICK)
-    assert {"A:B", "F:G"} <= set(found.model["terms"]) == set(stepwise.model["terms"])
+    both = multilist.fit(data, select="both", criterion="bic", **QUICK)
+    assert {"A:B", "F:G"} <= set(found.model["terms"]) == set(both.model["terms"])
     assert len(found.tables["residuals"]) == 127
     assert found.tables["residuals"]["expected"].sum() == pytest.approx(data["count"].sum())
-    monkeypatch.setattr(analysis, "_ALWAYS_SHOWN", 0)
+    monkeypatch.setattr(chosen, "_ALWAYS_SHOWN", 0)
     short = multilist.fit(data, criterion="bic", interval="none")
     assert short.tables["residuals"]["expected"].sum() == pytest.approx(data["count"].sum())
     assert short.tables["residuals"]["residual"].isna().tolist()[-2:] == [False, True]
     assert any("goodness-of-fit test was not run" in note for note in short.notes)
-    monkeypatch.setattr(plan, "_ALWAYS_WHOLE", 7)
+    monkeypatch.setattr(procedure, "_ALWAYS_WHOLE", 7)
     whole = multilist.fit(data, criterion="bic", interval="profile", diagnostics=False)
     assert whole.estimates["N"].to_dict() == pytest.approx(found.estimates["N"].to_dict(), rel=1e-4)
 
@@ -135,17 +136,19 @@ def test_many_sparse_lists_on_a_sparse_graph_match_the_whole_one(monkeypatch):
 def test_giving_up_on_hopeless_moves_changes_no_replicate(monkeypatch):
     data = multilist.simulate(300, term={"A:B": 0.5}).data
     quick = multilist.fit(data, replicates=200, diagnostics=False).fitted
-    monkeypatch.setattr(search, "_goals", lambda *_: None)
+    monkeypatch.setattr(stepwise, "_goals", lambda *_: None)
     np.testing.assert_array_equal(multilist.fit(data, replicates=200, diagnostics=False).fitted, quick)
 
 
-def test_the_shapes_for_an_accelerator_give_the_same_replicates(three, monkeypatch):
+def test_the_shapes_for_an_accelerator_give_the_same_replicates_and_lower_for_cuda(
+    three, monkeypatch, lowering
+):
     usual = multilist.fit(three, replicates=30, diagnostics=False).fitted
     monkeypatch.setattr(resolvent, "platform", lambda: "gpu")
-    monkeypatch.setattr(cost, "batch_shape", lambda *_: (4, 64))
-    np.testing.assert_allclose(
-        multilist.fit(three, replicates=30, diagnostics=False).fitted, usual, rtol=1e-6
-    )
+    monkeypatch.setattr(batching, "batch_shape", lambda *_: (4, 64))
+    with lowering(maximum_likelihood):
+        found = multilist.fit(three, replicates=30, diagnostics=False).fitted
+    np.testing.assert_allclose(found, usual, rtol=1e-6)
 
 
 def test_a_class_that_is_all_but_certain_to_be_listed_converges_in_every_replicate(public):

@@ -3,7 +3,6 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,8 +11,8 @@ from matplotlib import pyplot
 from benchmarks import multilist_study as study
 from popest_jax import InputError, multilist
 from popest_jax.cli.common import use_compilation_cache
-from popest_jax.multilist.fitting import pipeline, regression
-from popest_jax.multilist.solvers import conditional
+from popest_jax.multilist.fitting import pipeline
+from popest_jax.multilist.fitting.laplace import regression
 
 
 def total(data, **options):
@@ -129,6 +128,19 @@ def test_peru_is_not_carried_off_by_its_stratum_of_unknown_place(public):
     assert np.isfinite(pooled.tables["strata"]["upper"]).all()
 
 
+@pytest.mark.parametrize("who", ["perpetrator != ''", "perpetrator == 'SLU'"])
+def test_the_strata_do_not_decide_what_no_table_can_show(public, who):
+    # The log-linear model's strata cannot, as its ridge is the same in all. Unchecked, the chain's doubled N.
+    data, options = pd.read_csv(public("peru")).query(who), {"by": "stratum", "unknown": 59, "pool": True}
+    assert total(data, **options) == pytest.approx(total(data, model="loglinear", **options), rel=0.15)
+
+
+def test_a_pooled_stratum_far_beyond_the_others_is_shrunk(public):
+    found = multilist.fit(public("peru"), by="stratum", pool=True)
+    assert found.estimates["N"].lower < 69_280 < found.estimates["N"].estimate < 115_000
+    assert "in 59, which has been shrunk" in found.headline
+
+
 def test_manila_agrees_with_lcmcr(public):
     found = multilist.fit(public("manila"), by="perpetrator").tables["strata"]
     for (_, row), (published, lower, upper) in zip(
@@ -138,23 +150,15 @@ def test_manila_agrees_with_lcmcr(public):
         assert lower < row["N"] < upper
 
 
-def test_an_accelerators_lanes_give_the_same_strata_and_lower_for_cuda(sparse, monkeypatch):
-    usual, programs = multilist.fit(sparse[0], by="stratum").tables["strata"], []
-
-    def climb_batch(model, lanes, capacity, jobs):
-        programs.append((model, jobs, len(jobs.start), lanes))
-        return conditional.climb_batch(model, lanes, capacity, jobs)
-
+@pytest.mark.parametrize("pool", [False, True])
+def test_an_accelerators_lanes_give_the_same_strata_and_lower_for_cuda(sparse, monkeypatch, lowering, pool):
+    usual = multilist.fit(sparse[0], by="stratum", pool=pool).tables["strata"]
     monkeypatch.setattr(regression.Regression, "batch_shape", lambda _: (50, 50))
-    monkeypatch.setattr(regression, "climb_batch", climb_batch)
-    monkeypatch.setattr(pipeline, "STRATA_FOR_AN_ACCELERATOR", 50)
+    monkeypatch.setattr(pipeline, "_STRATA_FOR_AN_ACCELERATOR", 50)
     monkeypatch.setattr(pipeline, "preferring_cpu", lambda: pytest.fail("many strata were kept on the CPU"))
-    pd.testing.assert_frame_equal(multilist.fit(sparse[0], by="stratum").tables["strata"], usual, rtol=1e-4)
-    with jax.enable_x64(True):
-        program = jax.jit(conditional.climb, static_argnames="lanes")
-        lowered = program.trace(*programs[0]).lower(lowering_platforms=("cuda",)).as_text()
-    assert "while" in lowered
-    assert "callback" not in lowered
+    with lowering(regression):
+        found = multilist.fit(sparse[0], by="stratum", pool=pool).tables["strata"]
+    pd.testing.assert_frame_equal(found, usual, rtol=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"select": "none"}])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from popest_jax.errors import EstimationError, InputError, first_few
 from popest_jax.formulas.parsing import Values as ColumnValues
@@ -22,6 +22,8 @@ Values = Float[np.ndarray, " cell"]
 
 MAX_RANGE = 500
 MAX_PEOPLE = 1e12
+# A list that would be expected to hold this many in a stratum, and holds nobody, does not cover it.
+_SURELY_SOME = 5.0
 
 
 class Overlaps(NamedTuple):
@@ -39,9 +41,11 @@ class Overlaps(NamedTuple):
         return cls(distinct, *(np.bincount(which, part[keep], len(distinct)) for part in (low, span)))
 
     def over(self, positions: Sequence[int]) -> "Overlaps":
+        """The table that these lists alone would have shown."""
         return Overlaps.summed(keep_lists(self.patterns, positions), self.low, self.span)
 
     def without_empty_lists(self, lists: Sequence[str]) -> tuple[tuple[str, ...], "Overlaps"]:
+        """The lists that hold someone, and the table over them."""
         used = tuple(name for name in lists if name not in self.empty_lists(lists))
         return used, self.over([list(lists).index(name) for name in used])
 
@@ -50,6 +54,7 @@ class Overlaps(NamedTuple):
         return (self.low + self.span / 2) @ members(self.patterns, n_lists)
 
     def empty_lists(self, lists: Sequence[str]) -> list[str]:
+        """The lists that hold nobody."""
         anyone = np.bitwise_or.reduce(self.patterns)
         return [name for bit, name in enumerate(lists) if not anyone >> bit & 1]
 
@@ -86,6 +91,18 @@ class Observed:
     @property
     def is_grouped(self) -> bool:
         return not self.profiles.strata.columns.empty
+
+    def absent_lists(self, is_pooled: bool) -> Bool[np.ndarray, "stratum list"]:
+        """The lists that each stratum goes without. When pooled, an empty one may be empty by chance."""
+        people, on = self.profiles, members(self.profiles.patterns, len(self.lists))
+        known = ((people.low + people.span / 2) * people.is_complete)[people.record]
+        stratum, totals = people.stratum[people.profile], np.zeros((len(self.absent), len(self.lists)))
+        np.add.at(totals, stratum, on[people.record] * known[:, None])
+        seen, anyone = np.bincount(stratum, known, len(totals)), totals > 0
+        is_sure = seen[:, None] * totals.sum(axis=0) / np.maximum(seen @ anyone, 1) > _SURELY_SOME
+        is_sure |= ((people.low * ~people.is_complete) @ on == 0) & (not is_pooled)
+        # A list that records nobody's stratum could hold people of any.
+        return members(self.absent, len(self.lists)) | ~anyone & anyone.any(axis=0) & is_sure
 
     def merged(self) -> "Observed":
         """The same people in one stratum."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from popest_jax.errors import InputError
 
@@ -26,20 +26,44 @@ class Lattice(NamedTuple):
     parents: Int[np.ndarray, "cell list"]
 
 
+class Fitted(NamedTuple):
+    """The patterns that a table could show, with their observed and expected counts."""
+
+    lists: tuple[str, ...]
+    patterns: Patterns
+    observed: Float[np.ndarray, " cell"]
+    expected: Float[np.ndarray, " cell"]
+
+    @property
+    def totals(self) -> Float[np.ndarray, " list"]:
+        """The number on each list."""
+        return self.observed @ members(self.patterns.clip(0), len(self.lists))
+
+
 def members(patterns: Patterns, n_lists: int) -> Bool[np.ndarray, "cell list"]:
+    """Whether each pattern holds each list."""
     return (patterns[:, None] >> np.arange(n_lists)) & 1 == 1
 
 
 def contains(patterns: Patterns, sets: Int[np.ndarray, " set"]) -> Bool[np.ndarray, "cell set"]:
+    """Whether each pattern holds all the lists of each set."""
     return sets & ~patterns[:, None] == 0
 
 
-def keep_lists(patterns: Patterns, positions: Sequence[int]) -> Patterns:
+def positions(among: Patterns, patterns: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
+    """Where each pattern is `among` others. One that is not there gets a neighbour's place."""
+    order = np.argsort(among)
+    return order[np.searchsorted(among, patterns, sorter=order).clip(max=len(order) - 1)]
+
+
+def keep_lists(patterns: Patterns, places: Sequence[int]) -> Patterns:
     """Patterns over only the lists at these positions, renumbered."""
-    return sum((((patterns >> old) & 1) << new for new, old in enumerate(positions)), 0 * patterns)
+    return sum((((patterns >> old) & 1) << new for new, old in enumerate(places)), 0 * patterns)
 
 
 def pattern_names(patterns: Patterns, lists: Sequence[str]) -> list[str]:
+    """Each pattern as users read it, such as `A + C`."""
+
     def name(pattern: int) -> str:
         return " + ".join(label for bit, label in enumerate(lists) if pattern >> bit & 1)
 
@@ -57,11 +81,9 @@ def lattice(n_lists: int, patterns: Patterns | None = None) -> Lattice:
             halves[:, 0] |= halves[:, 1]
     states = np.flatnonzero(is_state)
     states = states[np.argsort(np.bitwise_count(states), kind="stable")]
-    positions = np.zeros(1 << n_lists, int)
-    positions[states] = np.arange(len(states))
-    return Lattice(
-        states, np.where(members(states, n_lists), positions[states[:, None] ^ singles], len(states))
-    )
+    places = np.zeros(1 << n_lists, int)
+    places[states] = np.arange(len(states))
+    return Lattice(states, np.where(members(states, n_lists), places[states[:, None] ^ singles], len(states)))
 
 
 def levels(states: Patterns) -> list[slice]:

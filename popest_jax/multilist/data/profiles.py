@@ -44,6 +44,11 @@ class Profiles(NamedTuple):
     record: Int[np.ndarray, " link"]
     profile: Int[np.ndarray, " link"]
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether every count, stratum and covariate is known."""
+        return bool(self.is_complete.all() and not self.span.any())
+
 
 def coded_unknown(table: Table, name: str, codes: Sequence[str]) -> Bool[np.ndarray, " row"]:
     """The cells that hold one of the codes. `COLUMN=VALUE` is a code of that column alone."""
@@ -64,11 +69,10 @@ def read_values(table: Table, name: str, codes: Sequence[str], formula: Formula 
         text = known.categories(name, "rename one")
         values = text.set_categories(text.categories[text.categories != ""])
     else:
-        values = read_variable(
-            known,
-            name,
-            any(part.as_levels and table.column(part.variables[0]) == name for part in formula.factors),
+        as_levels = any(
+            part.as_levels and table.column(part.variables[0]) == name for part in formula.factors
         )
+        values = read_variable(known, name, as_levels)
     places = np.where(is_known, np.cumsum(is_known) - 1, -1)
     if isinstance(values, pd.Categorical):
         return pd.Categorical.from_codes(np.append(values.codes.astype(int), -1)[places], values.categories)
@@ -131,19 +135,8 @@ def build_profiles(
         )
     kind = numbered(_banded(profiles, bands))[0]
     patterns, low, span = (records[name].to_numpy() for name in ("pattern", "low", "span"))
-    return Profiles(
-        labels,
-        stratum,
-        design,
-        kind,
-        basis,
-        patterns,
-        low,
-        span,
-        is_complete,
-        links.index.to_numpy(),
-        profile,
-    )
+    record = links.index.to_numpy()
+    return Profiles(labels, stratum, design, kind, basis, patterns, low, span, is_complete, record, profile)
 
 
 def _taken(values: object, places: Int[np.ndarray, " profile"]) -> Values:

@@ -1,10 +1,11 @@
 """From what was read to what was found, by each of the three routes."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -12,136 +13,129 @@ from popest_jax.errors import InputError, PopestError
 from popest_jax.inference.groups import run_groups
 from popest_jax.inference.workers import open_workers
 from popest_jax.multilist.data.overlaps import Observed
-from popest_jax.multilist.fitting.analysis import Analysis
-from popest_jax.multilist.fitting.estimation import (
-    Estimation,
-    estimate,
-    with_simpler_models,
-    without_each_list,
-)
-from popest_jax.multilist.fitting.plan import Plan
-from popest_jax.multilist.fitting.regression import Regression, build_regression
-from popest_jax.multilist.fitting.searching import Outcome, announce_wait, run_searches
+from popest_jax.multilist.fitting.laplace.regression import Regression, build_regression
+from popest_jax.multilist.fitting.laplace.sizes import Sizes, estimate, with_simpler_models, without_each_list
+from popest_jax.multilist.fitting.search.chosen import Chosen, choose_for_each, expected_seconds
+from popest_jax.multilist.fitting.search.procedure import Procedure
 from popest_jax.multilist.models import LogLinearModel
 from popest_jax.multilist.models.specification import Specification
-from popest_jax.multilist.models.structure import check_overlap, contradiction
-from popest_jax.multilist.options import Options
-from popest_jax.multilist.solvers.problem import Scope
-from popest_jax.progress import progress
-from popest_jax.runtime import preferring_cpu
+from popest_jax.multilist.models.structure import check_overlap
+from popest_jax.multilist.options import Options, Scheduler
+from popest_jax.progress import announce, progress
+from popest_jax.runtime import core_count, preferring_cpu
 
-if TYPE_CHECKING:
-    from popest_jax.multilist.fitting.classes import Sampled
+if TYPE_CHECKING:  # Importing NumPyro would slow every other fit.
+    from popest_jax.multilist.fitting.sampling import Sampled, SampledClasses
 
 Item = TypeVar("Item")
 
 # From so many strata, an accelerator's lanes repay its launches.
-STRATA_FOR_AN_ACCELERATOR = 1000
-
+_STRATA_FOR_AN_ACCELERATOR = 1000
 # In seconds of one core.
-_QUICK_DIAGNOSTICS = 3
+_QUICK_LAPLACE_DIAGNOSTICS = 3
+_QUICK_SEARCH_DIAGNOSTICS = 10
 _LONGEST_DEFAULT_CHAIN = 40
+_LONG_WAIT = 60
 
 
-class Averages(NamedTuple):
-    """Each model's estimation, the reported one first. `choice` is the search for an absorbing list."""
+def _announce_wait(seconds: float, remedy: str) -> None:
+    if seconds > _LONG_WAIT:
+        units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+        spans = (f"{seconds / length:,.0f} {unit}" for unit, length in units if seconds >= 2 * length)
+        wait = next(spans, f"{10 * math.ceil(seconds / 10)} seconds")
+        announce(f"Expected time: roughly {wait}. For a quicker answer use {remedy} or fewer lists.")
 
-    estimations: list[Estimation]
-    choice: Analysis | None
-    notes: list[str]
 
-
-def average(
-    models: Sequence[Specification], observed: Observed, options: Options, may_switch: bool
-) -> Averages:
-    """Laplace's method. With `may_switch`, a chain that would be slow gives way to the log-linear model."""
+def laplace(
+    models: Sequence[Specification], observed: Observed, options: Options, scheduler: Scheduler
+) -> tuple[list[Sizes], Chosen | None]:
+    """N under each model, by Laplace's method, and any search that chose the absorbing list."""
     check_overlap(observed.whole)
     choice = _choose_absorbing(models[0], observed, options) if options.choose_absorbing else None
     if choice is not None:
-        models = [dataclasses.replace(model, absorbing=choice.problem.model.absorbing) for model in models]
-    with nullcontext() if len(observed.absent) >= STRATA_FOR_AN_ACCELERATOR else preferring_cpu():
-        first, notes = _affordable(models[0], observed, options, may_switch)
-        others = [build_regression(model, observed, options.select == "auto") for model in models[1:]]
-        return Averages(_estimations([first, *others], observed, options), choice, notes)
-
-
-def _estimations(regressions: Sequence[Regression], observed: Observed, options: Options) -> list[Estimation]:
-    for each in regressions:
-        if reason := contradiction(observed.whole, each.model, each.patterns[each.possible]):
-            raise InputError(reason)
-    seconds = [_seconds(each, observed, options) for each in regressions]
-    announce_wait(sum(seconds), "--model loglinear, fewer strata")
-    with open_workers(options.scheduler) as workers, progress("Fitting") as advance:
-        found, *compared = (estimate(each, observed, options, workers, advance) for each in regressions)
+        models = [dataclasses.replace(model, absorbing=choice.space.model.absorbing) for model in models]
+    device = nullcontext() if len(observed.absent) >= _STRATA_FOR_AN_ACCELERATOR else preferring_cpu()
+    with device, open_workers(scheduler) as workers:
+        regressions = [_affordable(model, observed, options) for model in models]
+        seconds = [_laplace_seconds(each, observed, options) for each in regressions]
+        _announce_wait(sum(seconds) / core_count(), "--model loglinear, fewer strata")
+        with progress("Fitting") as advance:
+            found, *compared = (estimate(each, observed, options, workers, advance) for each in regressions)
         if not observed.is_grouped:
             found = with_simpler_models(found, workers) if found.regression.is_auto else found
-            is_quick = len(observed.lists) * seconds[0] < _QUICK_DIAGNOSTICS
-            wanted = is_quick if options.diagnostics is None else options.diagnostics
-            found = without_each_list(found, workers) if wanted and len(observed.lists) > 2 else found
-    return [found, *compared]
+            is_quick = len(observed.lists) * seconds[0] < _QUICK_LAPLACE_DIAGNOSTICS
+            if len(observed.lists) > 2 and (is_quick if options.diagnostics is None else options.diagnostics):
+                found = without_each_list(found, workers)
+    return [found, *compared], choice
 
 
-def _seconds(regression: Regression, observed: Observed, options: Options) -> float:
+def _laplace_seconds(regression: Regression, observed: Observed, options: Options) -> float:
     """A guess at one core's time, from the usual number of evaluations that a stratum takes."""
-    is_exact = observed.profiles.is_complete.all() and not observed.profiles.span.any()
-    evaluations = 30 if options.pool else 3 + len(regression.scenarios) * (6 if is_exact else 40)
+    each = 6 if observed.profiles.is_exact else 40
+    evaluations = 30 if options.pool else 3 + len(regression.scenarios) * each
     return len(observed.absent) * evaluations * regression.seconds
 
 
-def _affordable(
-    model: Specification, observed: Observed, options: Options, may_switch: bool
-) -> tuple[Regression, list[str]]:
-    build = partial(build_regression, observed=observed, is_auto=options.select == "auto")
-    if not may_switch:
-        return build(model), []
-    note = "With so many lists the chain would be slow, so the model is log-linear. See --model."
+def _affordable(model: Specification, observed: Observed, options: Options) -> Regression:
+    """Unless the options need the chain, one that would be slow gives way to the log-linear model."""
+    build = partial(
+        build_regression, observed=observed, is_auto=options.select == "auto", is_pooled=options.pool
+    )
+    if not options.is_any_model or len(model.lists) <= 7:
+        return build(model)
     other = dataclasses.replace(model, equations=LogLinearModel())
     try:
-        regression = build(model)
+        chain = build(model)
     except InputError:  # It has too many states.
-        return build(other), [note]
-    is_slow = _seconds(regression, observed, options) > _LONGEST_DEFAULT_CHAIN and len(model.lists) > 7
-    if is_slow and (quicker := build(other)).seconds < regression.seconds:
-        return quicker, [note]
-    return regression, []
+        return build(other)
+    is_slow = _laplace_seconds(chain, observed, options) > _LONGEST_DEFAULT_CHAIN
+    return min(chain, build(other), key=lambda each: each.seconds) if is_slow else chain
 
 
-def _choose_absorbing(model: Specification, observed: Observed, options: Options) -> Analysis:
+def _choose_absorbing(model: Specification, observed: Observed, options: Options) -> Chosen:
     """BIC chooses the absorbing list from the whole table, with a search under each."""
-    quick = {
-        "select": "accelerated",
-        "scope": Scope(2),
-        "interval": "none",
-        "diagnostics": False,
-        "scheduler": None,
-    }
-    outcome = search([model], observed.merged(), dataclasses.replace(options, **quick))[0][""]
-    if isinstance(outcome, PopestError):
-        raise outcome
-    return outcome.analyses[0]
+    quick = dataclasses.replace(
+        options, select="accelerated", max_order=2, interval="none", diagnostics=False
+    )
+    if isinstance(chosen := search([model], observed.merged(), quick, None)[0][""], PopestError):
+        raise chosen
+    return chosen
 
 
 @preferring_cpu()
 def search(
-    models: Sequence[Specification], observed: Observed, options: Options
-) -> tuple[dict[str, Outcome | PopestError], list[str]]:
-    """Maximum likelihood under a given or a chosen model, and then any sampling. Also the shared notes."""
-    undirected = dataclasses.replace(options, scope=options.scope._replace(directed=False))
-    plans = [Plan.of(model, options if model.in_time else undirected, observed) for model in models]
-    outcomes, notes = run_searches(plans, observed)
-    if options.method == "nuts":
-        sampled = partial(_with_posterior, len(outcomes) == 1)
-        outcomes = run_groups(
-            sampled, _seeded(outcomes, options), label="Sampling", scheduler=options.scheduler
-        )
-    return outcomes, notes
+    models: Sequence[Specification], observed: Observed, options: Options, scheduler: Scheduler
+) -> tuple[dict[str, Chosen | PopestError], bool]:
+    """Maximum likelihood under a given or a chosen model, and whether the diagnostics were run."""
+    procedures = [Procedure(model, options, observed) for model in models]
+    fitting, checking = len(observed.groups) * np.array([expected_seconds(each) for each in procedures]).T
+    is_quick = bool(checking[0] < max(_QUICK_SEARCH_DIAGNOSTICS, fitting.sum() / 4))
+    is_checked = is_quick if options.diagnostics is None else options.diagnostics
+    quicker = "--interval profile, fewer --replicates" if options.interval == "bootstrap" else "--select none"
+    _announce_wait((fitting.sum() + is_checked * checking[0]) / core_count(), quicker)
+    return choose_for_each(procedures, observed, is_checked, scheduler), is_checked
 
 
-def _with_posterior(parallel: bool, group: tuple[Outcome, int]) -> Outcome:
-    from popest_jax.multilist.fitting.posterior import sample
+@preferring_cpu()
+def sample_models(
+    chosen: Mapping[str, Chosen | PopestError], options: Options, scheduler: Scheduler
+) -> "dict[str, Sampled | PopestError]":
+    """Each stratum's posterior under its given model."""
+    from popest_jax.multilist.fitting.sampling import sample_model
 
-    posterior, groups = sample(group[0].analyses[0], group[1], parallel)
-    return group[0]._replace(posterior=posterior, groups=groups)
+    sample = partial(sample_model, len(chosen) == 1)
+    return run_groups(sample, _seeded(chosen, options), label="Sampling", scheduler=scheduler)
+
+
+@preferring_cpu()
+def latent_classes(
+    observed: Observed, options: Options, scheduler: Scheduler
+) -> "dict[str, SampledClasses | PopestError]":
+    """Each stratum's posterior under the latent classes."""
+    from popest_jax.multilist.fitting.sampling import sample_classes
+
+    sample = partial(sample_classes, observed.lists, options, not observed.is_grouped)
+    return run_groups(sample, _seeded(observed.groups, options), label="Sampling", scheduler=scheduler)
 
 
 def _seeded(
@@ -153,15 +147,3 @@ def _seeded(
         name: group if isinstance(group, PopestError) else (group, seed if len(groups) > 1 else options.seed)
         for (name, group), seed in zip(groups.items(), seeds, strict=True)
     }
-
-
-@preferring_cpu()
-def sample_latent_classes(observed: Observed, options: Options) -> "dict[str, Sampled | PopestError]":
-    """Each stratum's posterior under the latent classes."""
-    from popest_jax.multilist.fitting.classes import sample_classes
-
-    sent = dataclasses.replace(options, scheduler=None)
-    sample = partial(sample_classes, observed.lists, sent, not observed.is_grouped)
-    return run_groups(
-        sample, _seeded(observed.groups, options), label="Sampling", scheduler=options.scheduler
-    )

@@ -12,6 +12,9 @@ from jaxtyping import Array, Float
 
 Scalar = Float[Array, ""]
 
+# The prior standard deviation of a class's log factor, when sampling or where the likelihood has no maximum.
+CLASS_SCALE = 1.5
+
 
 def heterogeneity_columns(name: str | None, n_lists: int) -> Float[np.ndarray, "size column"]:
     """The columns that heterogeneity adds, by the number of lists that a cell holds."""
@@ -19,6 +22,20 @@ def heterogeneity_columns(name: str | None, n_lists: int) -> Float[np.ndarray, "
     if name == "darroch":
         return sizes**2 / 2
     return np.maximum(sizes - np.arange(2, n_lists if name == "chao" else 2), 0)
+
+
+def heterogeneity_names(name: str | None, classes: int, n_lists: int) -> list[str]:
+    """The names of the parameters that heterogeneity or the classes add."""
+    if name is not None:
+        return [f"chao_{m}" for m in range(2, n_lists)] if name == "chao" else [name]
+    return [
+        f"class_{number}_{part}" for part in ("log_factor", "log_odds") for number in range(2, classes + 1)
+    ]
+
+
+def class_penalty(n_parameters: int, classes: int) -> Float[np.ndarray, " parameter"]:
+    """The precision of a normal prior on each parameter: only the classes' log factors have one."""
+    return np.isin(np.arange(n_parameters), np.arange(1, classes)) / CLASS_SCALE**2
 
 
 def class_effects(

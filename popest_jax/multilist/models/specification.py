@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from itertools import combinations
 from typing import Any
 
 from popest_jax.errors import InputError
@@ -24,7 +25,12 @@ MAX_MODEL_LISTS = 20
 
 @dataclasses.dataclass(frozen=True)
 class Specification:
-    """`unused` lists keep their place, so that no program is compiled again, but nobody can join them."""
+    """A model's equations, with all that the options say of its lists.
+
+    Attributes:
+        unused: lists that nobody can join. They keep their place, so that no program is compiled again.
+        is_penalised: whether the classes' factors have their prior, for want of a maximum without it.
+    """
 
     equations: Model
     lists: tuple[str, ...]
@@ -36,6 +42,7 @@ class Specification:
     heterogeneity: str | None = None
     classes: int = 1
     unused: tuple[str, ...] = ()
+    is_penalised: bool = False
 
     @property
     def in_time(self) -> bool:
@@ -49,6 +56,13 @@ class Specification:
     @property
     def used(self) -> tuple[str, ...]:
         return tuple(name for name in self.lists if name not in self.unused)
+
+    @property
+    def kept_terms(self) -> tuple[Term, ...]:
+        """The terms that were given and, in a model without time, those that stand in for absorbing lists."""
+        pairs = () if self.in_time else combinations(self.used, 2)
+        forced = [Term(pair) for pair in pairs if not set(pair).isdisjoint(self.absorbing)]
+        return tuple(dict.fromkeys([*self.terms, *forced]))
 
     def bits(self, names: Collection[str]) -> int:
         """A set of lists as a pattern: bit j stands for list j."""

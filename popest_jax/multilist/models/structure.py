@@ -77,6 +77,7 @@ NO_OVERLAP = (
 
 
 def check_overlap(overlaps: Overlaps) -> None:
+    """Refuse a table in which nobody is on two lists."""
     if not (np.bitwise_count(overlaps.patterns[overlaps.low > 0]) > 1).any():
         raise EstimationError(NO_OVERLAP)
 
@@ -96,19 +97,19 @@ def check_lists(overlaps: Overlaps, lists: Sequence[str]) -> None:
             )
 
 
-def contradiction(overlaps: Overlaps, model: Specification, possible: Patterns) -> str | None:
-    """Why the model rules out a pattern that people have, if it does."""
+def check_possible(overlaps: Overlaps, model: Specification, possible: Patterns) -> None:
+    """Refuse a model that rules out a pattern that people have."""
     seen = overlaps.patterns[overlaps.low > 0]
 
-    def blame(wrong: Bool[np.ndarray, " pattern"], problem: str, option: str) -> str | None:
-        shown = first_few(map(repr, pattern_names(seen[wrong][:5], model.lists)), int(wrong.sum()))
-        return f"People have the pattern {shown}, {problem}. Correct the data or {option}." if shown else None
+    def blame(wrong: Bool[np.ndarray, " pattern"], problem: str, option: str) -> None:
+        if wrong.any():
+            shown = first_few(map(repr, pattern_names(seen[wrong][:5], model.lists)), int(wrong.sum()))
+            raise InputError(f"People have the pattern {shown}, {problem}. Correct the data or {option}.")
 
     twice = np.bitwise_count(seen & model.bits(model.absorbing)) > 1
-    reasons = [blame(twice, "with two absorbing lists, yet nobody joins a list after one", "--absorbing")]
+    blame(twice, "with two absorbing lists, yet nobody joins a list after one", "--absorbing")
     for earlier, later in model.ordered:
         early = seen & model.bits([earlier, later]) == model.bits([later])
-        reasons.append(blame(early, f"yet nobody joins {later!r} without being on {earlier!r}", "--ordered"))
+        blame(early, f"yet nobody joins {later!r} without being on {earlier!r}", "--ordered")
     problem = "which the windows, with the absorbing and ordered lists, make impossible"
-    reasons.append(blame(~np.isin(seen, possible), problem, "--window"))
-    return next(filter(None, reasons), None)
+    blame(~np.isin(seen, possible), problem, "--window")

@@ -1,6 +1,5 @@
 """The plots of a multi-list result."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,8 +7,9 @@ import pandas as pd
 from jaxtyping import Float
 
 from popest_jax.inference.wald import normal_quantile
-from popest_jax.multilist.data.patterns import Patterns, members
-from popest_jax.multilist.fitting.diagnostics import ABOUT_AS_WELL
+from popest_jax.multilist.data.patterns import REST, Fitted, members
+from popest_jax.multilist.fitting.search.diagnostics import ABOUT_AS_WELL
+from popest_jax.multilist.fitting.search.profile import Profile
 from popest_jax.results import Estimate, panels
 
 if TYPE_CHECKING:
@@ -37,12 +37,11 @@ def _whole_numbers(ax: "Axes", axis: str, values: Values) -> None:
     getattr(ax, f"{axis}axis").set_major_formatter("{x:,.10g}")
 
 
-def overlaps(
-    ax: "Axes", lists: Sequence[str], patterns: Patterns, observed: Values, expected: Values
-) -> None:
+def overlaps(ax: "Axes", cells: Fitted) -> None:
     """An UpSet plot of the commonest patterns, with the counts that the model expects."""
+    lists, patterns, observed, expected = cells
     order = np.lexsort((-expected, -observed.round()))[:_MOST_PATTERNS]
-    order = order[np.maximum(observed, expected)[order] >= 0.5]
+    order = order[(np.maximum(observed, expected)[order] >= 0.5) & (patterns[order] != REST)]
     on, places = members(patterns[order], len(lists)), np.arange(len(order))
     bars, dots = panels(ax, 2, heights=[3, np.clip(0.27 * len(lists), 0.8, 3)], sharex=True)
     bars.bar(places, observed[order], color="C0", alpha=0.75, label="Observed")
@@ -66,10 +65,11 @@ def overlaps(
         dots.set_xlabel(f"The {len(order)} commonest patterns; {hidden:,} more are not shown")
 
 
-def profile(ax: "Axes", sizes: Values, drops: Values, limits: tuple[float, float], level: float) -> None:
+def profile(ax: "Axes", curve: Profile, level: float) -> None:
+    """The profile log-likelihood of N, with its limits."""
     from scipy.interpolate import PchipInterpolator
 
-    cut = -(normal_quantile(level) ** 2) / 2
+    cut, sizes, drops = -(normal_quantile(level) ** 2) / 2, curve.points, curve.drops
     keep = (drops > 6 * cut) & np.append(True, np.diff(sizes) > 0)
     sizes, drops = sizes[keep], drops[keep]
     if len(sizes) > 1:
@@ -78,23 +78,23 @@ def profile(ax: "Axes", sizes: Values, drops: Values, limits: tuple[float, float
         grid = np.geomspace(sizes[0], sizes[-1], 300)
         ax.plot(grid, -(PchipInterpolator(np.log(sizes), roots)(np.log(grid)) ** 2))
     ax.axhline(cut, color="0.5", linestyle=":", label=f"{100 * level:g}% cut")
-    finite = [limit for limit in limits if np.isfinite(limit)]
+    finite = [limit for limit in curve[:2] if np.isfinite(limit)]
     ax.vlines(finite, 2.2 * cut, cut, color="C1", label="Profile limits")
     ax.set(xlabel=_SIZE_LABEL, ylabel="Log-likelihood, relative to its peak", ylim=(2.2 * cut, -0.1 * cut))
     _whole_numbers(ax, "x", sizes)
     ax.legend(loc="upper right")
 
 
-def models(ax: "Axes", table: pd.DataFrame, chosen: float, criterion: str) -> None:
+def models(ax: "Axes", table: pd.DataFrame, chosen: float) -> None:
     """N under each competing model, against how much worse it fits."""
-    table = table[table["difference"] <= _WIDEST_DIFFERENCE]
+    table, criterion = table[table["difference"] <= _WIDEST_DIFFERENCE], "AIC" if "aic" in table else "BIC"
     is_close = (table["difference"] <= ABOUT_AS_WELL).to_numpy()
     size = 24 if len(table) < 200 else 7
     for rows, colour, label in ((is_close, "C0", "Fits about as well"), (~is_close, "0.7", "Fits worse")):
         if rows.any():
             ax.scatter(table["N"][rows], table["difference"][rows], size, colour, linewidths=0, label=label)
     ax.plot(chosen, 0, "*", color="C1", markersize=14, label="Chosen")
-    ax.set(xlabel=_SIZE_LABEL, ylabel=f"{criterion.upper()} above the chosen model's")
+    ax.set(xlabel=_SIZE_LABEL, ylabel=f"{criterion} above the chosen model's")
     _whole_numbers(ax, "x", table["N"].to_numpy())
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
 
@@ -112,22 +112,19 @@ def spread(ax: "Axes", sizes: Values, size: Estimate, what: str) -> None:
     for number, limit in enumerate(marks[1:]):
         ax.axvline(limit, color="C1", linestyle="--", label=None if number else "Limits")
     beyond = int(np.count_nonzero((sizes < low) | (sizes > high)))
-    ax.set(xlabel=_SIZE_LABEL + f" ({beyond:,} of {len(sizes):,} lie outside)" * (beyond > 0), ylabel=what)
+    ax.set(xlabel=_SIZE_LABEL + f" ({beyond:,} of {sizes.size:,} lie outside)" * (beyond > 0), ylabel=what)
     _whole_numbers(ax, "x", np.array([low, high]))
     ax.legend()
 
 
 def sensitivity(ax: "Axes", table: pd.DataFrame) -> None:
+    """N if the odds ratio of all the lists together were not the model's."""
     ratios = table["odds_ratio"].to_numpy()
     ax.plot(ratios, table["N"], "o-", label="Estimate")
     if np.isfinite(table["upper"]).all():
         ax.fill_between(ratios, table["lower"], table["upper"], alpha=0.2, linewidth=0, label="Interval")
     ax.axvline(1, color="0.5", linestyle=":", label="What the model assumes")
-    ax.set(
-        xscale="log",
-        xlabel="Odds ratio of all the lists together, relative to the model's",
-        ylabel=_SIZE_LABEL,
-    )
+    ax.set(xscale="log", xlabel="Odds ratio of all lists together, over the model's", ylabel=_SIZE_LABEL)
     ax.set_xticks(ratios, [f"{ratio:.2g}" for ratio in ratios])
     ax.set_xticks([], minor=True)
     ax.yaxis.set_major_formatter("{x:,.10g}")
@@ -140,13 +137,8 @@ def strata(ax: "Axes", table: pd.DataFrame) -> None:
     ends = table[["seen", "N", "upper"]].to_numpy().ravel()
     ends = ends[np.isfinite(ends) & (ends > 0)]
     is_open, size = np.isinf(table["upper"].to_numpy()), 4 if len(table) < 30 else 2
-    ax.hlines(
-        rows,
-        table["lower"],
-        table["upper"].clip(upper=1.2 * ends.max()),
-        color="C0",
-        linewidth=1.2 if is_named else 0.3,
-    )
+    uppers = table["upper"].clip(upper=1.2 * ends.max())
+    ax.hlines(rows, table["lower"], uppers, color="C0", linewidth=1.2 if is_named else 0.3)
     ax.plot(np.full(is_open.sum(), 1.2 * ends.max()), rows[is_open], ">", color="C0", markersize=4)
     ax.plot(table["N"], rows, "o", color="C0", markersize=size, label="Estimate and interval")
     ax.plot(table["seen"], rows, "|", color="C1", markersize=1.5 * size, label="Seen")

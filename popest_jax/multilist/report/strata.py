@@ -3,21 +3,21 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
 from popest_jax.errors import PopestError, first_few
+from popest_jax.inference.groups import attempted
 from popest_jax.multilist.data.overlaps import Observed, Overlaps
 from popest_jax.multilist.data.profiles import UNKNOWN_WORDS
 from popest_jax.multilist.options import Options
-from popest_jax.multilist.report import plots, tables
-from popest_jax.multilist.report.notes import INDEPENDENT_STRATA, NOBODY_UNSEEN
-from popest_jax.multilist.report.wording import FAMILY, SHOWN, headline, is_far
+from popest_jax.multilist.report import common, plots
 from popest_jax.results import Estimate, Result, grouped
 
+Item = TypeVar("Item")
 Groups = Mapping[str, Result | PopestError]
 # The estimate of the sum of the strata at these positions.
 Total = Callable[[Int[np.ndarray, " chosen"]], Estimate]
@@ -27,30 +27,56 @@ _POOL = "--pool lets a sparse stratum borrow from the others."
 _LOPSIDED = 0.95
 
 
-def sum_of_draws(groups: Groups, level: float, chosen: Int[np.ndarray, " chosen"]) -> Estimate:
-    """A `Total` after sampling."""
-    from popest_jax.inference import diagnostics
-
-    fits = list(groups.values())
-    draws = np.sum([fit.posterior["N"] for at in chosen if isinstance(fit := fits[at], Result)], axis=0)
-    return diagnostics.summarise(draws, level, diagnostics.mixing(draws))
+def succeeded(found: Item | PopestError) -> Item:
+    """What a stratum found, unless that is an error, which is raised."""
+    if isinstance(found, PopestError):
+        raise found
+    return found
 
 
-def _row(seen: float, size: Estimate) -> dict[str, Any]:
-    unseen = 1 - seen / size.estimate if size.estimate else None
-    return {
-        "seen": seen,
-        "N": size.estimate,
-        "lower": size.lower,
-        "upper": size.upper,
-        "share_unseen": unseen,
-    }
+def independent_strata(
+    single: Callable[..., Result],
+    observed: Observed,
+    options: Options,
+    facts: Mapping[str, Any],
+    notes: Sequence[str],
+    **fields: Any,
+) -> Result:
+    """`single(name, notes, **fields)` for the one table, or for each stratum with their total."""
+    if not observed.is_grouped:
+        return single("", notes, **fields)
+    groups = {name: attempted(single, name) for name in observed.groups}
+
+    def total(chosen: Int[np.ndarray, " chosen"]) -> Estimate:
+        fits = [succeeded(groups[name]) for name in observed.profiles.strata.index[chosen]]
+        if options.method != "nuts":
+            return sum_in_squares([fit.estimates["N"] for fit in fits])
+        from popest_jax.inference.diagnostics import mixing, summarise
+
+        draws = np.sum([fit.posterior["N"] for fit in fits], axis=0)
+        return summarise(draws, options.level, mixing(draws))
+
+    notes = [*notes, *[common.INDEPENDENT_STRATA] * (options.interval != "none")]
+    return strata_result(groups, observed, options, total, notes, {}, model=facts, **fields)
 
 
-def _sorted(rows: list[dict[str, Any]], within: Sequence[str] = ()) -> pd.DataFrame:
-    table = pd.DataFrame(rows).astype(dict.fromkeys(_row(0, Estimate(None)), float))
-    keys = [*within, "N", "seen"]
-    return table.sort_values(keys, ascending=[key in within for key in keys], ignore_index=True)
+def sum_in_squares(sizes: Sequence[Estimate]) -> Estimate:
+    """The sum of independent estimates: on each side, the distances to their limits add in squares."""
+    points, lowers, uppers = np.array([(size.estimate, size.lower, size.upper) for size in sizes], float).T
+    total, (down, up) = (
+        points.sum(),
+        np.linalg.norm(np.maximum([points - lowers, uppers - points], 0), axis=1),
+    )
+    return Estimate(*map(float, [total] if np.isnan(down) else [total, total - down, total + up]))
+
+
+def _table(rows: Sequence[tuple[Any, ...]], *labels: str) -> pd.DataFrame:
+    """From each row's labels, number seen and estimate. The largest come first, within each column."""
+    flat = [(*first, size.estimate, size.lower, size.upper) for *first, size in rows]
+    table = pd.DataFrame(flat, columns=[*labels, "seen", "N", "lower", "upper"])
+    table = table.astype(dict.fromkeys(("N", "lower", "upper"), float))
+    table["share_unseen"], keys = 1 - table["seen"] / table["N"], [*labels[:-1], "N", "seen"]
+    return table.sort_values(keys, ascending=[key in labels for key in keys], ignore_index=True)
 
 
 def _gathered_notes(fits: Mapping[str, Result]) -> list[str]:
@@ -73,13 +99,11 @@ def _doubts(observed: Observed, fits: Mapping[str, Result]) -> list[str]:
     """A stratum that is really those of unknown stratum shows in its name, or in being on one list alone."""
     labels, words = observed.profiles.strata, [*UNKNOWN_WORDS, "na"]
     named = labels.index[labels.map(str.casefold).isin(words).any(axis=1)].tolist()
-    complete = [name for name, fit in fits.items() if NOBODY_UNSEEN in fit.notes]
+    complete = [name for name, fit in fits.items() if common.NOBODY_UNSEEN in fit.notes]
 
     def is_lopsided(part: Overlaps, least: float) -> bool:
-        return (
-            part.low.sum() >= 100
-            and part.low[np.bitwise_count(part.patterns) == 1].max(initial=0) > least * part.low.sum()
-        )
+        alone = part.low[np.bitwise_count(part.patterns) == 1].max(initial=0)
+        return part.low.sum() >= 100 and alone > least * part.low.sum()
 
     lopsided = [name for name, part in observed.groups.items() if is_lopsided(part, _LOPSIDED)]
     kinds = (
@@ -107,71 +131,42 @@ def strata_result(
     seen = {name: float(np.sum(part.low + part.span / 2)) for name, part in observed.groups.items()}
     seen |= {name: fit.details["observed"] for name, fit in fits.items()}
     sizes = {name: fits[name].estimates["N"] if name in fits else Estimate(None) for name in groups}
-    found = {
-        "strata": _sorted([{"stratum": name} | _row(seen[name], sizes[name]) for name in groups]),
-        **more,
-    }
+    tables = {"strata": _table([(name, seen[name], sizes[name]) for name in groups], "stratum"), **more}
     notes = [*notes, *_doubts(observed, fits), *_gathered_notes(fits)]
 
-    counts, is_fitted, labels = (
-        np.array(list(seen.values())),
-        np.isin(list(groups), list(fits)),
-        observed.profiles.strata,
-    )
-    subtotals = [
-        {"by": column, "level": level}
-        | _row(counts[chosen].sum(), total(chosen) if is_fitted[chosen].all() else Estimate(None))
-        for column in (labels.columns if labels.shape[1] > 1 else ())
-        for level, chosen in (
-            (level, np.asarray(rows)) for level, rows in labels.groupby(column).indices.items()
-        )
-    ]
-    if subtotals:
-        found["subtotals"] = _sorted(subtotals, ["by"])
-    if is_fitted.all():
-        size, is_shrunk = total(np.arange(len(groups))), options.select == "auto"
-        found["completeness"] = tables.completeness(
-            observed.lists, observed.whole.totals(len(observed.lists)), size
-        )
-        sentence = headline(
-            size, counts.sum(), options.level, is_shrunk, f"The total over {len(groups):,} groups"
-        )
-        if far := [name for name in groups if is_far(sizes[name], seen[name])]:
-            share = sum(sizes[name].estimate or 0.0 for name in far) / (size.estimate or 1.0)
-            shrunk = ", which has been shrunk" * is_shrunk
-            sentence += f" {share:.0%} of it rests on a huge extrapolation in {first_few(far)}{shrunk}."
-            notes.insert(
-                0, f"{first_few(far)}: The lists barely overlap. {_REMEDY}" + f" {_POOL}" * (not options.pool)
+    counts, is_fitted = np.array(list(seen.values())), np.array([name in fits for name in groups])
+    if (labels := observed.profiles.strata).shape[1] > 1:
+        parts = [(by, *part) for by in labels.columns for part in labels.groupby(by).indices.items()]
+        subtotals = [
+            (
+                by,
+                level,
+                counts[rows].sum(),
+                total(np.asarray(rows)) if is_fitted[rows].all() else Estimate(None),
             )
-        fields |= {
-            "headline": sentence,
-            "estimates": {"N": size},
-            "details": {"observed": counts.sum(), "interval": options.interval},
-        }
+            for by, level, rows in parts
+        ]
+        tables["subtotals"] = _table(subtotals, "by", "level")
+    if is_fitted.all():
+        size, lists = total(np.arange(len(groups))), observed.lists
+        tables["completeness"] = common.completeness(lists, observed.whole.totals(len(lists)), size)
+        sentence = common.headline(size, counts.sum(), options, f"The total over {len(groups):,} groups")
+        if far := [name for name in groups if common.is_far(sizes[name], seen[name])]:
+            share = sum(sizes[name].estimate or 0.0 for name in far) / (size.estimate or 1.0)
+            shrunk = ", which has been shrunk" * (options.select == "auto")
+            sentence += f" {share:.0%} of it rests on a huge extrapolation in {first_few(far)}{shrunk}."
+            remedy = _REMEDY if options.pool else f"{_REMEDY} {_POOL}"
+            notes.insert(0, f"{first_few(far)}: The lists barely overlap. {remedy}")
+        details = {"observed": counts.sum(), "interval": options.interval}
+        fields |= {"headline": sentence, "estimates": {"N": size}, "details": details}
         if all(fit.log_likelihood is not None for fit in fits.values()):
             fields["log_likelihood"] = sum(fit.log_likelihood or 0.0 for fit in fits.values())
             fields["n_parameters"] = sum(fit.n_parameters or 0 for fit in fits.values())
     else:
-        notes = [note for note in notes if note != INDEPENDENT_STRATA]
+        notes = [note for note in notes if note != common.INDEPENDENT_STRATA]
         notes.insert(0, f"There is no total, as some groups have no estimate. {_POOL} {_REMEDY}")
-        groups = {name: _with_remedies(group) for name, group in groups.items()}
-    drawn = {"groups": partial(plots.strata, table=found["strata"])}
-    shown = [name for name in SHOWN if name in found]
-    return grouped(
-        groups,
-        "N",
-        family=FAMILY,
-        level=options.level,
-        notes=notes,
-        tables=found,
-        shown=shown,
-        plots=drawn,
-        summarised=True,
-        **fields,
-    )
-
-
-def _with_remedies(group: Result | PopestError) -> Result | PopestError:
-    if isinstance(group, PopestError):
-        group.args = (f"{group} {_POOL} {_REMEDY}",)
-    return group
+        for error in (group for group in groups.values() if isinstance(group, PopestError)):
+            error.args = (f"{error} {_POOL} {_REMEDY}",)
+    fields |= {"tables": tables, "shown": [name for name in common.SHOWN if name in tables], "notes": notes}
+    fields["plots"] = {"groups": partial(plots.strata, table=tables["strata"])}
+    return grouped(groups, "N", family=common.FAMILY, level=options.level, summarised=True, **fields)

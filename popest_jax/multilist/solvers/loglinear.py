@@ -16,7 +16,7 @@ from popest_jax.inference.directions import Matrix, Vector
 from popest_jax.inference.maximize import Evaluation
 from popest_jax.multilist.data.patterns import Patterns, contains
 from popest_jax.multilist.models.heterogeneity import class_effects, heterogeneity_columns
-from popest_jax.multilist.solvers.poisson import NO_SET, CellFit, Cells, Columns, Counts, cell_fit
+from popest_jax.multilist.solvers.poisson import NO_SET, CellFit, Cells, Columns, Counts, Jacobian, cell_fit
 
 _LISTS_PER_PRODUCT = 6
 
@@ -46,26 +46,29 @@ class LogLinearKernel(eqx.Module):
         upper = (sets >> half) & ~jnp.arange(1 << (self.n_lists - half))[:, None] == 0
         lower = sets % (1 << half) & ~jnp.arange(1 << half)[:, None] == 0
         log_means = ((upper * params) @ lower.T.astype(params.dtype)).ravel()
-        return log_means + self._by_size(params)[self._sizes] if self._extra else log_means
+        return log_means + self._by_size(params)[self._sizes] if self.n_heterogeneity else log_means
 
     def log_likelihood(self, params: Vector, columns: Columns, counts: Counts) -> Float[Array, ""]:
+        """The log-likelihood of the cells that can be seen."""
         return self.fitted(params, columns, counts).value
 
     def fitted(
         self, params: Vector, columns: Columns, counts: Counts, complete: ArrayLike = False
     ) -> CellFit:
+        """The likelihood, cell by cell."""
         scored = jnp.logical_and(self.possible, jnp.logical_or(complete, jnp.arange(1 << self.n_lists) != 0))
         return cell_fit(self.log_means(params, columns), counts, scored)
 
     def evaluate(self, params: Vector, columns: Columns, counts: Counts, complete: ArrayLike) -> Evaluation:
+        """The log-likelihood, its gradient and its information. A `complete` table counts the unseen."""
         cells = self.fitted(params, columns, counts, complete)
         is_term = jnp.asarray(columns.sets) != NO_SET
         sets = jnp.where(is_term, columns.sets, 0)
         sums = self._over_supersets(jnp.stack([cells.slope, cells.curvature]))
         gradient = sums[0, sets] * is_term
         information = sums[1, sets[:, None] | sets] * (is_term[:, None] & is_term)
-        if self._extra:
-            place = slice(1, 1 + self._extra)
+        if self.n_heterogeneity:
+            place = slice(1, 1 + self.n_heterogeneity)
             jacobian = jax.jacfwd(self._by_size)(params).T[place][:, self._sizes]
             weighted = jacobian * cells.curvature
             rows = (self._over_supersets(weighted)[:, sets] * is_term).at[:, place].set(weighted @ jacobian.T)
@@ -74,13 +77,13 @@ class LogLinearKernel(eqx.Module):
         if self.uses_hessian:
             by_size = cells.slope @ (self._sizes[:, None] == np.arange(self.n_lists + 1))
             cells = cells._replace(expected=information)
-            hessian = jax.hessian(lambda own: by_size @ self._by_size(own))(params[: 1 + self._extra])
+            hessian = jax.hessian(lambda own: by_size @ self._by_size(own))(
+                params[: 1 + self.n_heterogeneity]
+            )
             information = information.at[: len(hessian), : len(hessian)].add(-hessian)
         return Evaluation(cells.value, gradient, information, cells)
 
-    def shares(
-        self, params: Vector, columns: Columns, cells: ArrayLike
-    ) -> tuple[Cells, Float[Array, "cell parameter"]]:
+    def shares(self, params: Vector, columns: Columns, cells: ArrayLike) -> tuple[Cells, Jacobian]:
         """The log probabilities of these cells, and their Jacobian, for a model without heterogeneity."""
 
         def log_total(params: Vector) -> Array:
@@ -97,7 +100,8 @@ class LogLinearKernel(eqx.Module):
         return weights.sum() * (jnp.outer(sums[sets], sums[sets]) - sums[sets[:, None] | sets])
 
     @property
-    def _extra(self) -> int:
+    def n_heterogeneity(self) -> int:
+        """How many parameters heterogeneity or the classes add."""
         return heterogeneity_columns(self.heterogeneity, self.n_lists).shape[1] + 2 * (self.classes - 1)
 
     @property
@@ -108,7 +112,7 @@ class LogLinearKernel(eqx.Module):
         """What heterogeneity adds to the log mean of a cell with each number of lists."""
         if self.classes == 1:
             columns = heterogeneity_columns(self.heterogeneity, self.n_lists)
-            return jnp.dot(columns, params[1 : 1 + self._extra])
+            return jnp.dot(columns, params[1 : 1 + self.n_heterogeneity])
         factors, log_shares = class_effects(params, self.classes)
         return jax.nn.logsumexp(log_shares + factors * np.arange(self.n_lists + 1.0)[:, None], axis=1)
 

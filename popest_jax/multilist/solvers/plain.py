@@ -16,12 +16,21 @@ from popest_jax.multilist.models.base import Effects, RateModel
 from popest_jax.multilist.models.heterogeneity import class_effects, heterogeneity_columns
 from popest_jax.multilist.models.specification import Specification
 from popest_jax.multilist.models.structure import allowed_steps, segments
-from popest_jax.multilist.solvers.poisson import NO_SET, CellFit, Cells, Columns, Counts, cell_fit
+from popest_jax.multilist.solvers.poisson import (
+    NO_SET,
+    CellFit,
+    Cells,
+    Columns,
+    Counts,
+    Jacobian,
+    cell_fit,
+    gram,
+)
 
 _SQUARINGS = 16
 
 
-def expm(matrix: Float[Array, "cell cell"]) -> Float[Array, "cell cell"]:
+def _expm(matrix: Float[Array, "cell cell"]) -> Float[Array, "cell cell"]:
     """exp(Q) by scaling and squaring. The derivatives of JAX's own take far longer to compile."""
     small, identity = matrix / 2**_SQUARINGS, jnp.eye(len(matrix))
     # What is squared is exp - I, which keeps the digits that adding one would round away.
@@ -29,7 +38,7 @@ def expm(matrix: Float[Array, "cell cell"]) -> Float[Array, "cell cell"]:
     return identity + jax.lax.fori_loop(0, _SQUARINGS, lambda _, part: 2 * part + part @ part, change)
 
 
-def final_shares(model: Specification, log_rates: Float[Array, "cell list"]) -> Cells:
+def _final_shares(model: Specification, log_rates: Float[Array, "cell list"]) -> Cells:
     """The first row of exp(Q), or of what stands for it under another exposure."""
     size, n_lists = log_rates.shape
     states = np.arange(size)
@@ -46,11 +55,39 @@ def final_shares(model: Specification, log_rates: Float[Array, "cell list"]) -> 
     # Under uniform exposure, one more state feeds the empty set at rate one.
     shares = jnp.eye(size + 1)[size if model.exposure == "uniform" else 0]
     for length, is_open in zip(*segments(model), strict=True):
-        shares = shares @ expm(length * jnp.pad(generator(is_open), (0, 1)).at[size, 0].set(1.0))
+        shares = shares @ _expm(length * jnp.pad(generator(is_open), (0, 1)).at[size, 0].set(1.0))
     return shares[:size]
 
 
-class PlainKernel(eqx.Module):
+class Differentiated(eqx.Module):
+    """A kernel that gives `log_shares`, and leaves their derivatives to automatic differentiation."""
+
+    def log_shares(self, params: Vector, columns: Columns, cells: ArrayLike) -> Cells:
+        """The log probabilities of these cells."""
+        raise NotImplementedError
+
+    def shares(self, params: Vector, columns: Columns, cells: ArrayLike) -> tuple[Cells, Jacobian]:
+        """The log probabilities of these cells, and their Jacobian."""
+        return self.log_shares(params, columns, cells), jax.jacfwd(self.log_shares)(params, columns, cells)
+
+    def curvature(self, params: Vector, columns: Columns, cells: ArrayLike, weights: Cells) -> Matrix:
+        """The weighted sum of the second derivatives of `shares`."""
+        return jax.hessian(lambda at: weights @ self.log_shares(at, columns, cells))(params)
+
+
+class IndependentKernel(Differentiated):
+    """Independent lists in either built-in model: a pattern's probability is a product, whatever the rest."""
+
+    possible: Bool[ArrayLike, " cell"]
+    in_time: bool = eqx.field(static=True)
+
+    def log_shares(self, params: Vector, columns: Columns, cells: ArrayLike) -> Cells:
+        log_missed = -jnp.exp(params[1:]) if self.in_time else -jax.nn.softplus(params[1:])
+        on = jnp.asarray(cells)[:, None] >> np.arange(len(log_missed)) & 1
+        return on @ jnp.log(-jnp.expm1(log_missed)) + (1 - on) @ log_missed
+
+
+class PlainKernel(Differentiated):
     """The likelihood of any model, with its derivatives by automatic differentiation. Cell i is pattern i."""
 
     possible: Bool[ArrayLike, " cell"]
@@ -61,6 +98,10 @@ class PlainKernel(eqx.Module):
     @property
     def patterns(self) -> Patterns:
         return np.arange(1 << len(self.model.lists))
+
+    @property
+    def classes(self) -> int:
+        return self.model.classes
 
     def log_means(self, params: Vector, columns: Columns) -> Cells:
         """The log of each cell's expected count. Meaningless where a cell is not `possible`."""
@@ -75,7 +116,7 @@ class PlainKernel(eqx.Module):
         def one_class(log_factor: Array) -> Cells:
             shifted = effects._replace(lists=effects.lists + log_factor)
             if isinstance(equations, RateModel):
-                return jnp.log(jnp.maximum(final_shares(model, equations.log_rates(on, shifted)), 1e-300))
+                return jnp.log(jnp.maximum(_final_shares(model, equations.log_rates(on, shifted)), 1e-300))
             log_means = equations.log_means(on, shifted)
             return log_means - log_means[0]
 
@@ -85,27 +126,20 @@ class PlainKernel(eqx.Module):
         return params[0] + mixed + by_size @ params[1 : 1 + by_size.shape[1]]
 
     def fitted(self, params: Vector, columns: Columns, counts: Counts) -> CellFit:
+        """The likelihood, cell by cell."""
         return cell_fit(self.log_means(params, columns), counts, self.possible & (self.patterns != 0))
 
     def log_likelihood(self, params: Vector, columns: Columns, counts: Counts) -> Float[Array, ""]:
+        """The log-likelihood of the cells that can be seen."""
         return self.fitted(params, columns, counts).value
 
-    def shares(
-        self, params: Vector, columns: Columns, cells: ArrayLike
-    ) -> tuple[Cells, Float[Array, "cell parameter"]]:
-        """The log probabilities of these cells, and their Jacobian."""
-        return self._log_shares(params, columns, cells), jax.jacfwd(self._log_shares)(params, columns, cells)
-
-    def curvature(self, params: Vector, columns: Columns, cells: ArrayLike, weights: Cells) -> Matrix:
-        """The weighted sum of the second derivatives of `shares`."""
-        return jax.hessian(lambda at: weights @ self._log_shares(at, columns, cells))(params)
-
-    def _log_shares(self, params: Vector, columns: Columns, cells: ArrayLike) -> Cells:
+    def log_shares(self, params: Vector, columns: Columns, cells: ArrayLike) -> Cells:
         log_means = self.log_means(params, columns)
         return log_means[cells] - jax.nn.logsumexp(log_means, where=self.possible)
 
     def evaluate(self, params: Vector, columns: Columns, counts: Counts, complete: ArrayLike) -> Evaluation:
+        """The log-likelihood, its gradient and its information. A `complete` table counts the unseen."""
         jacobian, log_means = jax.jacfwd(lambda at: (self.log_means(at, columns),) * 2, has_aux=True)(params)
         cells = cell_fit(log_means, counts, self.possible & jnp.logical_or(complete, self.patterns != 0))
         jacobian = jnp.where(jnp.asarray(self.possible)[:, None], jacobian, 0.0)
-        return Evaluation(cells.value, cells.slope @ jacobian, jacobian.T * cells.curvature @ jacobian, cells)
+        return Evaluation(cells.value, cells.slope @ jacobian, gram(jacobian, cells.curvature), cells)

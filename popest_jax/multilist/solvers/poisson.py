@@ -5,9 +5,12 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from scipy.special import xlogy
 
 Cells = Float[Array, " cell"]
+Jacobian = Float[Array, "cell parameter"]
 
 
 class Counts(eqx.Module):
@@ -49,6 +52,16 @@ def cell_fit(
         curvature = charges - jnp.minimum(jnp.sum(shares * (above - excess) ** 2, axis=0), means)
     values, slope, curvature = (jnp.where(scored, part, 0.0) for part in (values, slope, curvature))
     return CellFit(values.sum(), slope, curvature, means)
+
+
+def poisson_deviance(observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Each count's share of the deviance."""
+    return 2 * (xlogy(observed, observed / np.maximum(expected, 1e-200)) - observed + expected)
+
+
+def gram(rows: Float[Array, "row column"], weights: ArrayLike) -> Float[Array, "column column"]:
+    """The weighted sum of the rows' outer products."""
+    return rows.T @ (jnp.asarray(weights)[:, None] * rows)
 
 
 # A set that no pattern contains: that of padding, and of the parameters of heterogeneity.

@@ -1,0 +1,1 @@
+"""Maximum likelihood under a given model, or under one that a search chooses."""

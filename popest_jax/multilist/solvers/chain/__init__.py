@@ -1,0 +1,1 @@
+"""The chain's fast solver: exp(Q) as a few triangular solves over the lattice of sets."""
