@@ -20,6 +20,9 @@ def pytest_configure(config):
     # Workers and subprocesses share compiled programs, away from the user's own cache.
     os.environ["POPEST_CACHE"] = str(config.rootpath / ".pytest_cache" / "programs")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share a GPU too.
+    if jax.__version_info__[:2] == (0, 10):
+        # Its older code generator compiles a third sooner. The acceptance tests keep the one that users get.
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
     cli.common.use_compilation_cache()
 
 

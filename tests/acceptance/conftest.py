@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def default_compiler(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
