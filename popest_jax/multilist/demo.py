@@ -14,6 +14,7 @@ _STORY = (
 
 
 def run(seed: int) -> tuple[str, Result, pd.DataFrame]:
+    """The story, the chain's result, and both models' estimates beside the truth."""
     simulation = simulate(1000, rate=_RATES, absorbing="death", seed=seed)
     chain = fit(simulation.data, absorbing="death", seed=seed)
     loglinear = fit(simulation.data, model="loglinear", select="none", diagnostics=False)

@@ -107,6 +107,19 @@ def test_classes_that_the_data_do_not_need_collapse_into_one():
     assert any("Fewer than 2 classes" in note for note in mixed.notes)
 
 
+@pytest.mark.parametrize("model", ["ctmc", "loglinear"])
+def test_classes_without_a_maximum_get_a_weak_prior_and_a_note(model):
+    penalised = 0
+    for seed in range(8):
+        data = multilist.simulate(600, rate=[0.3] * 4, class_factor=[0.7, 1.3], seed=seed).data
+        found = multilist.fit(data, model=model, classes=2, select="none", diagnostics=False)
+        if any("no maximum" in note for note in found.notes):
+            size, penalised = found.estimates["N"], penalised + 1
+            assert size.lower < 600 < size.upper < np.inf
+            assert size.estimate == pytest.approx(600, rel=0.2)
+    assert penalised > 0
+
+
 def test_windows_and_uniform_entry_recover_the_truth():
     structure = {"absorbing": "D", "window": {"A": (0, 0.5), "D": (0.5, 1)}, "exposure": "uniform"}
     data = multilist.simulate(1_000_000, **structure).data

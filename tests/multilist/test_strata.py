@@ -50,6 +50,14 @@ def test_a_list_may_be_absent_from_some_strata(written):
     assert any("s0, s1" in note and "'L2'" in note for note in found.notes)
 
 
+def test_people_of_unknown_stratum_may_come_from_one_that_a_list_did_not_cover(three):
+    uncovered = three.query("C == 0").assign(C=None)
+    parts = {"a": three, "b": uncovered, None: pd.concat([three.head(2), uncovered.head(2)])}
+    data = pd.concat(rows.assign(part=name) for name, rows in parts.items()).astype({"C": "Int64"})
+    found = multilist.fit(data, by="part", pool=True)
+    assert found.details["observed"] == pytest.approx(data["count"].sum())
+
+
 def test_an_empty_cell_elsewhere_is_a_fault(three):
     data = pd.concat([three.assign(part="a"), three.assign(part="b", A=[None, 0, 0, 1, 1, 0, 1])])
     with pytest.raises(InputError, match="'A' is neither yes nor no"):

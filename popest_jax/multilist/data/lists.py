@@ -31,6 +31,7 @@ class Memberships(NamedTuple):
 
 
 def read_memberships(table: Table, roles: Roles) -> Memberships:
+    """Read the layout that the roles describe."""
     if roles.history is not None:
         return _from_histories(table, roles.history)
     if roles.source is not None:

@@ -188,8 +188,11 @@ def _absent_lists(
     """A list whose cells are empty in the whole of a stratum did not cover it. Any other gap is a fault."""
     if not blanks.any():
         return {}
-    names = pd.DataFrame(dict(by), index=range(len(table))).astype(object).fillna("").agg("/".join, axis=1)
+    values = pd.DataFrame(dict(by), index=range(len(table))).astype(object)
+    names, is_placed = values.fillna("").agg("/".join, axis=1), values.notna().all(axis=1).to_numpy()
     throughout = pd.Series(blanks).groupby(names).transform(np.bitwise_and.reduce).to_numpy() * bool(by)
+    # Someone whose stratum is unknown may be from any that a list did not cover.
+    throughout = np.where(is_placed, throughout, np.bitwise_or.reduce(throughout[is_placed]))
     for bit, name in enumerate(lists):
         if (wrong := (blanks & ~throughout) >> bit & 1 == 1).any():
             remedy = "Write 1 or 0. Leave a list empty only throughout a --by stratum that it does not cover."

@@ -132,8 +132,13 @@ def latent_classes(
     observed: Observed, options: Options, scheduler: Scheduler
 ) -> "dict[str, SampledClasses | PopestError]":
     """Each stratum's posterior under the latent classes."""
-    from popest_jax.multilist.fitting.sampling import sample_classes
+    from popest_jax.multilist.fitting.sampling import sample_classes, seconds_for_classes
 
+    seconds = sum(
+        seconds_for_classes(len(observed.lists), part, options) for part in observed.groups.values()
+    )
+    threads = len(observed.groups) if observed.is_grouped else options.chains
+    _announce_wait(seconds / min(threads, core_count()), "fewer --classes, fewer --draws")
     sample = partial(sample_classes, observed.lists, options, not observed.is_grouped)
     return run_groups(sample, _seeded(observed.groups, options), label="Sampling", scheduler=scheduler)
 

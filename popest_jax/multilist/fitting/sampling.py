@@ -160,6 +160,13 @@ def _summaries(positions: Float[Array, "chain draw parameter"], table: _Table) -
     return jax.lax.map(lambda chain: jax.lax.map(one, chain), positions)
 
 
+def seconds_for_classes(n_lists: int, overlaps: Overlaps, options: Options) -> float:
+    """A guess at one core's time. A draw takes about 110 gradients, and warming up 120 draws."""
+    per_cell = 1.5 * n_lists + options.latent_classes * (8 + 0.4 * n_lists)
+    gradient = 5e-6 + 1e-9 * per_cell * padded_size(len(overlaps.patterns) + 1)
+    return options.chains * (options.draws + 120) * 110 * gradient
+
+
 def sample_classes(
     lists: tuple[str, ...], options: Options, parallel: bool, group: tuple[Overlaps, int]
 ) -> SampledClasses:

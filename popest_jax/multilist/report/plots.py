@@ -21,6 +21,7 @@ _MOST_PATTERNS = 32
 _MOST_LABELS = 60
 _WIDEST_DIFFERENCE = 12
 _SIZE_LABEL = "Population size N"
+_ABOVE = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
 
 
 def _whole_numbers(ax: "Axes", axis: str, values: Values) -> None:
@@ -96,7 +97,7 @@ def models(ax: "Axes", table: pd.DataFrame, chosen: float) -> None:
     ax.plot(chosen, 0, "*", color="C1", markersize=14, label="Chosen")
     ax.set(xlabel=_SIZE_LABEL, ylabel=f"{criterion} above the chosen model's")
     _whole_numbers(ax, "x", table["N"].to_numpy())
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
+    ax.legend(ncols=3, **_ABOVE)
 
 
 def spread(ax: "Axes", sizes: Values, size: Estimate, what: str) -> None:
@@ -146,7 +147,7 @@ def strata(ax: "Axes", table: pd.DataFrame) -> None:
         ax.set_yticks(rows, table["stratum"], fontsize=min(10, 250 / len(rows)))
     ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=_SIZE_LABEL, ylabel="" if is_named else "Strata, by size")
     _whole_numbers(ax, "x", ends)
-    ax.legend(loc="lower right")
+    ax.legend(ncols=2, **_ABOVE)
 
 
 def scenarios(ax: "Axes", table: pd.DataFrame, size: Estimate) -> None:
@@ -160,4 +161,4 @@ def scenarios(ax: "Axes", table: pd.DataFrame, size: Estimate) -> None:
     )
     ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{_SIZE_LABEL}, before the allowance")
     _whole_numbers(ax, "x", table[["lower", "upper"]].to_numpy().ravel())
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+    ax.legend(ncols=2, **_ABOVE)

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -129,7 +128,9 @@ def maximize_likelihoods(kernel: Kernel, jobs: _Job, count: Array, lanes: int) -
         if kernel.classes > 1:
             ridge = class_penalty(len(params), kernel.classes) * job.is_penalised
             value, score = value - ridge @ params**2 / 2, score - ridge * params
-            information, expected = jax.tree.map(lambda part: part + jnp.diag(ridge), (information, expected))
+            information = jnp.asarray(information) + jnp.diag(ridge)
+            # Where the penalty decides along a curved ridge, only the Hessian shows that.
+            expected = None if expected is None else jnp.where(job.is_penalised, information, expected)
         # With no gradient, a fit that has run away ends here.
         gradient = score * (params[0] < job.ceiling)
         return Evaluation(value, gradient, information, (expected, score, means, filled))
