@@ -136,8 +136,7 @@ def learn_basis(name: str, formula: Formula, parts: Sequence[Scored], notes: lis
     kept, scaling = _independent_columns(full, parts)
     if dropped := [full.label(column) for place, column in enumerate(columns) if place not in kept]:
         notes.append(
-            f"Dropped from {name}, since the rows that score it cannot estimate them: "
-            f"{first_few(dropped, limit=12)}."
+            f"Dropped from {name}, since the data cannot estimate them: {first_few(dropped, limit=12)}."
         )
     if not kept:
         raise InputError(f"The formula for {name} has no column that can be estimated. Give it an intercept.")

@@ -132,7 +132,7 @@ class Table:
     def fault(self, name: str, rows: Bool[np.ndarray, " row"], problem: str, remedy: str) -> InputError:
         """The error for the cells of one column under a mask, with their row numbers and contents."""
         cells = self._values(name).iloc[np.flatnonzero(rows)[:5]]
-        shown = (f"{row} ({str(cell)[:40]!r})" if cell != "" else row for row, cell in cells.items())
+        shown = (f"{row} ({str(cell)[:40]!r})" if str(cell) else row for row, cell in cells.items())
         where = f"row{'s' * (len(cells) > 1)} {first_few(shown, int(np.count_nonzero(rows)))}"
         return InputError(f"{self.name}: column {self.column(name)!r} {problem} in {where}. {remedy}")
 

@@ -364,3 +364,9 @@ def test_too_little_memory_gets_a_message(read, monkeypatch):
     monkeypatch.setattr(gzip.GzipFile, "read", exhausted)
     with pytest.raises(InputError, match="too little memory"):
         read(gzip.compress(CLEAN.encode()), "data.csv.gz")
+
+
+def test_an_empty_cell_among_nullable_integers_is_named():
+    table = read_table(pd.DataFrame({"a": pd.array([1, None, 0], "Int64"), "b": [1, 1, 1]}))
+    with pytest.raises(InputError, match="neither yes nor no in row 2"):
+        table.indicators("a")
