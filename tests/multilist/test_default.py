@@ -18,7 +18,7 @@ from popest_jax.multilist.data.overlaps import read_overlaps
 from popest_jax.multilist.fitting.laplace import regression
 from popest_jax.multilist.fitting.laplace.regression import build_regression
 from popest_jax.multilist.fitting.laplace.unknown import fill
-from popest_jax.multilist.models.heterogeneity import frailty
+from popest_jax.multilist.models.heterogeneity import FRAILTY_LOG_WEIGHTS, frailty
 from popest_jax.multilist.models.specification import specify
 from popest_jax.tables import read_table
 from tests.multilist import dense
@@ -104,8 +104,8 @@ def test_both_models_are_compared_and_the_data_choose_the_absorbing_list():
 
 
 def test_the_frailty_has_the_log_moments_of_a_gamma_factor(float64):
-    log_factors, log_weights, left = frailty(jax.numpy.array(0.3))
-    weights = np.exp(log_weights)
+    log_factors, left = frailty(jax.numpy.array(0.3))
+    weights = np.exp(FRAILTY_LOG_WEIGHTS)
     centred = log_factors - weights @ log_factors
     exact = [*polygamma([0, 1, 2], 1 / 0.3) + np.array([np.log(0.3), 0, 0]), 0]
     assert (weights @ log_factors, weights @ centred**2, weights @ centred**3, left) == pytest.approx(
@@ -136,14 +136,14 @@ def test_the_interpolated_solver_matches_a_dense_chain_for_each_person(float64):
     found = evaluate(built.solver, coefficients)
 
     effects = dict(zip(built.names, coefficients, strict=True))
-    log_factors, log_weights, left = frailty(jax.numpy.array(effects["heterogeneity"]))
+    log_factors, left = frailty(jax.numpy.array(effects["heterogeneity"]))
     effects |= {name: np.log(np.logaddexp(0, effects[name])) for name in "ABC"}
     effects |= {name: effects[name] + float(left) for name in ("A:B", "A:C", "B:C")}
     generator = dense.generator(specify("ctmc", list("ABC"), absorbing="C", term="A*B*C"), effects)
     shifts = effects["age"] * (data["age"] - data["age"].mean()) / data["age"].std(ddof=0)
     shares = np.array(
         [
-            np.exp(log_weights)
+            np.exp(FRAILTY_LOG_WEIGHTS)
             @ expm(np.exp(shift + np.asarray(log_factors))[:, None, None] * generator)[:, 0]
             for shift in shifts
         ]

@@ -48,12 +48,14 @@ def read_memberships(table: Table, roles: Roles) -> Memberships:
 
 
 def _read_list(table: Table, name: str, roles: Roles) -> tuple[Rows, Rows]:
+    """Who is on a list, and whose cell is empty though others say no."""
+    if not roles.listed and table.kind(name) == "indicator":
+        return read_flags(table, name)
     codes, spellings = table.spelt(name)
-    words, nowhere = spellings.str.lower(), np.zeros(len(table), bool)
+    words = spellings.str.lower()
     if ANY in roles.listed:
-        return ~table.missing(name) & ~np.asarray(
-            words.isin(("0", "0.0", "no", "n", "false", "f", "-", "."))
-        )[codes], nowhere
+        is_no = np.asarray(words.isin(("0", "0.0", "no", "n", "false", "f", "-", ".")))[codes]
+        return ~table.missing(name) & ~is_no, np.zeros(len(table), bool)
     if words.isin(roles.listed).any():
         if len(others := spellings[~words.isin((*roles.listed, ""))]) > 1:
             remedy = "Give --listed for each value that means yes, and write no in one way."

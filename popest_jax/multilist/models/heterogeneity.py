@@ -47,11 +47,12 @@ def class_effects(
 
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
+FRAILTY_LOG_WEIGHTS = np.log(_WEIGHTS / _WEIGHTS.sum())
 _SHARPNESS = 12.0
 
 
-def frailty(dependence: Scalar) -> tuple[Float[Array, " node"], Float[np.ndarray, " node"], Scalar]:
-    """A factor on each person's rates, as five values of its log with their log weights, and what is left.
+def frailty(dependence: Scalar) -> tuple[Float[Array, " node"], Scalar]:
+    """A factor on each person's rates, as five values of its log, and what is left.
 
     With z standard normal, the log is 3 (1 - exp(-z sqrt(v) / 3)) - v / 3. To second order that has the mean,
     variance and skew of the log of a gamma factor with mean 1 and variance v. No factor can make lists avoid
@@ -59,4 +60,4 @@ def frailty(dependence: Scalar) -> tuple[Float[Array, " node"], Float[np.ndarray
     """
     variance = jax.nn.softplus(_SHARPNESS * dependence) / _SHARPNESS
     log_factors = -3 * jnp.expm1(-jnp.sqrt(variance) * _NODES / 3) - variance / 3
-    return log_factors, np.log(_WEIGHTS / _WEIGHTS.sum()), dependence - variance
+    return log_factors, dependence - variance

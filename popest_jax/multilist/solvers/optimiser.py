@@ -33,7 +33,7 @@ def maximize_many(
     capacity = len(starts)
 
     def job_at(index: Any) -> PyTree:
-        return jax.tree.map(lambda leaf: leaf[index], jobs)
+        return jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False), jobs)
 
     like = jax.eval_shape(lambda: objective(starts[0], job_at(0)))
 

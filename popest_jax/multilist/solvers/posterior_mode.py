@@ -4,7 +4,7 @@
     unseen = the sum over people of P(unseen | x) / (1 - P(unseen | x))
 
 A kernel gives each pattern's probability with its derivatives, at one point in its parameters. Heterogeneity
-and covariates only choose such points and mix them, so all that is left to automatic differentiation.
+and covariates only choose such points and mix them.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from popest_jax.inference.directions import DAMPED_NEWTON, FISHER_SCORING, Vector
 from popest_jax.inference.maximize import Evaluation, Settings
 from popest_jax.multilist.models import priors
-from popest_jax.multilist.models.heterogeneity import frailty
+from popest_jax.multilist.models.heterogeneity import FRAILTY_LOG_WEIGHTS, frailty
 from popest_jax.multilist.solvers.covariates import CHEBYSHEV, ByPoint, Job, direct, interpolated, range_of
 from popest_jax.multilist.solvers.kernels import Kernel
 from popest_jax.multilist.solvers.optimiser import maximize_many
@@ -94,8 +94,8 @@ class Conditional(eqx.Module):
         size = np.size(self.columns.sets) - 1
         return jnp.split(coefficients, [size, size + 1, size + 1 + job.design.shape[1]])
 
-    def _points(self, coefficients: Vector, job: Job) -> tuple[Points, Float[np.ndarray, " node"]]:
-        """The kernel's parameters at each point and each node of the frailty, and the nodes' log weights."""
+    def _points(self, coefficients: Vector, job: Job) -> Points:
+        """The kernel's parameters at each point, and each node of the frailty."""
         params, (dependence,), effects, departures = self._split(coefficients, job)
         shifts = jnp.dot(job.design, effects)[:, None]
         if self.is_interpolated:
@@ -103,9 +103,9 @@ class Conditional(eqx.Module):
             shifts = (middle + reach * CHEBYSHEV)[:, None]
         elif departures.size:
             shifts += job.design @ departures.reshape(len(effects), -1)
-        log_factors, log_weights = jnp.zeros(1), np.zeros(1)
+        log_factors = np.zeros(1)
         if self.in_time and self.is_heterogeneous:
-            log_factors, log_weights, dependence = frailty(dependence)
+            log_factors, dependence = frailty(dependence)
         sets, targets = self.columns
         is_pair = (jax.lax.population_count(jnp.asarray(sets)) == 2) & (sets == targets)
         params = jnp.append(0.0, params) + is_pair * dependence * job.varies
@@ -113,7 +113,7 @@ class Conditional(eqx.Module):
         lists = jnp.where(job.absent, _ABSENT, jnp.log(jax.nn.softplus(lists)) if self.in_time else lists)
         lists += shifts[:, None] + job.varies * log_factors[:, None]
         before, after = (jnp.broadcast_to(part, (*lists.shape[:2], len(part))) for part in (before, after))
-        return jnp.concatenate([before, lists, after], axis=-1), log_weights
+        return jnp.concatenate([before, lists, after], axis=-1)
 
     def _at_each(self, function: Callable[..., Output], *arguments: Array) -> Output:
         flat = [part.reshape(-1, *part.shape[2:]) for part in arguments]
@@ -123,17 +123,11 @@ class Conditional(eqx.Module):
     def evaluate(self, coefficients: Vector, job: Job) -> Evaluation:
         """The log posterior, with its gradient and information."""
         kernel, columns, cells = self.kernel, self.columns, self.cells
-        points, log_weights = self._points(coefficients, job)
+        maps, points = jax.jacfwd(lambda at: (self._points(at, job),) * 2, has_aux=True)(coefficients)
         log_shares, jacobians = self._at_each(lambda params: kernel.shares(params, columns, cells), points)
-
-        def given_seen(coefficients: Vector, log_shares: Array) -> ByPoint:
-            """The log shares of those seen. In the first cell, that is the log odds of being unseen."""
-            log_shares += jnp.einsum("pnck,pnk->pnc", jacobians, self._points(coefficients, job)[0] - points)
-            mixed = jax.nn.logsumexp(log_shares + log_weights[:, None], axis=1)
-            return mixed - jnp.log(-jnp.expm1(jnp.minimum(mixed[:, :1], -1e-12)))
-
-        with_jacobian = jax.jacfwd(lambda at: (given_seen(at, log_shares),) * 2, has_aux=True)
-        jacobian, shares = with_jacobian(coefficients)
+        shares, by_node = _given_seen(log_shares)
+        jacobian = jnp.sum(by_node[..., None] * (jacobians @ maps), axis=1)
+        jacobian += jnp.exp(shares[:, :1, None]) * jacobian[:, :1]
         if self.is_interpolated:
             covariates = slice(np.size(columns.sets), np.size(columns.sets) + job.design.shape[1])
             people = interpolated(shares, jacobian, coefficients, covariates, job)
@@ -144,12 +138,12 @@ class Conditional(eqx.Module):
         information = fisher = gram(jacobian.reshape(expected.size, -1), expected.ravel())
         if self.uses_hessian:
 
-            def log_likelihood(coefficients: Vector, log_shares: Array) -> Array:
-                return jnp.vdot(people.counts, given_seen(coefficients, log_shares))
+            def log_likelihood(at: Vector, log_shares: Array) -> Array:
+                moved = jnp.einsum("pnck,pnk->pnc", jacobians, self._points(at, job) - points)
+                return jnp.vdot(people.counts, _given_seen(log_shares + moved)[0])
 
             weights = jax.grad(log_likelihood, 1)(coefficients, log_shares)
             own = self._at_each(lambda at, on: kernel.curvature(at, columns, cells, on), points, weights)
-            maps = jax.jacfwd(lambda at: self._points(at, job)[0])(coefficients)
             hessian = jax.hessian(log_likelihood)(coefficients, log_shares) + people.hessian
             information = -hessian - jnp.einsum("pnka,pnkb->ab", maps, own @ maps)
 
@@ -162,6 +156,14 @@ class Conditional(eqx.Module):
             information + job.precision + slope**2 * jnp.outer(gradient, gradient),
             (*details, people.by_profile, people.by_record, expected.sum(axis=0)),
         )
+
+
+def _given_seen(log_shares: Float[Array, "point node cell"]) -> tuple[ByPoint, Array]:
+    """The log shares of those seen, the first being the log odds of the unseen; and each node's part."""
+    log_shares += FRAILTY_LOG_WEIGHTS[:, None] if log_shares.shape[1] > 1 else 0.0
+    mixed = jax.nn.logsumexp(log_shares, axis=1)
+    log_seen = jnp.log(-jnp.expm1(jnp.minimum(mixed[:, :1], -1e-12)))
+    return mixed - log_seen, jnp.exp(log_shares - mixed[:, None])
 
 
 def find_modes(model: Conditional, jobs: Job, count: ArrayLike, lanes: int) -> tuple[Array, ...]:
