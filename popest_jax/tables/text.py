@@ -5,8 +5,10 @@ import gzip
 import io
 import re
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from popest_jax.errors import InputError
@@ -14,6 +16,7 @@ from popest_jax.files import decode
 from popest_jax.tables import layout, limits
 from popest_jax.tables.layout import Grid
 
+_BLOCK_BYTES, _THREADS = 2**23, 4
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*?[\r\n]', re.IGNORECASE)
 _ESURGE_HEADER = re.compile(r"(?:^|[\r\n]|\*/)[ \t]*H:\S*[ \t]+(?:H|S):")
 _MARK_COMMENT = re.compile(r"/\*(.*?)\*/", re.DOTALL)
@@ -32,22 +35,24 @@ def _content(path: Path) -> bytes:
         raise InputError(f"{path.name} is not a complete gzip file ({error}). Save it again.") from error
 
 
-def _text(path: Path, encoding: str | None) -> str:
-    text = decode(_content(path), encoding, path.name)
-    if "\0" in text:
+def _utf8(path: Path, encoding: str | None) -> bytes:
+    content = _content(path)
+    if encoding or not content.isascii():
+        content = decode(content, encoding, path.name).encode()
+    if b"\0" in content:
         raise InputError(
             f"{path.name} is not text, or is UTF-16 with no mark. Save it as CSV, .xlsx, .parquet, .dta or "
             ".sas7bdat, or give --encoding utf-16-le."
         )
-    return text
+    return content
 
 
 def read_delimited(path: Path, encoding: str | None) -> Grid:
     """A file whose cells are separated by commas, semicolons, tabs, bars or spaces."""
-    text = _text(path, encoding)
-    if _ESURGE_HEADER.search(text[: 2**16]):
-        return _read_headed(text, path.name)
-    start, is_quoted = text[: 2**20], '"' in text
+    content = _utf8(path, encoding)
+    start = content[: 2**20].decode(errors="ignore")
+    if _ESURGE_HEADER.search(start[: 2**16]):
+        return _read_headed(content.decode(), path.name)
     hint = _SEPARATOR_HINT.match(start)
     try:
         separator = hint[1] if hint else layout.find_separator(start)
@@ -59,25 +64,7 @@ def read_delimited(path: Path, encoding: str | None) -> Grid:
         header, first = layout.find_header(rows)
         width = max(len(row) for row in rows[first - (header is not None) :])
         limits.check_width(path.name, width)
-        # pandas turns categories into numbers when it can, and `012` must stay text: end on a row of words.
-        text += "\n" + separator.join(["end"] * width)
-        stream = io.BytesIO(text.encode())
-        del text
-        # Categories keep a register of millions of rows small, and let each spelling be parsed once.
-        body = pd.read_csv(
-            stream,
-            sep=separator,
-            header=None,
-            names=range(width),
-            skiprows=first,
-            index_col=False,
-            dtype="category",
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            # Reading in pieces saves memory, but joining their categories can double the time.
-            low_memory=stream.getbuffer().nbytes > 2**26,
-        ).iloc[:-1]
+        body = _parse_in_blocks(content, separator, width, first)
     except (csv.Error, pd.errors.ParserError) as error:
         if "out of memory" in str(error):
             raise MemoryError from error
@@ -86,9 +73,60 @@ def read_delimited(path: Path, encoding: str | None) -> Grid:
             "Look for a stray separator or quotation mark."
         ) from error
     body.index = pd.RangeIndex(first + 1, first + 1 + len(body))
-    if is_quoted:
+    if b'"' in content:
         _refuse_swallowed_rows(body, separator, path.name)
     return Grid(body, header, "." if separator == "," else None)
+
+
+def _parse(block: bytes, separator: str, width: int, skipped: int) -> pd.DataFrame:
+    # pandas turns categories into numbers when it can, and `012` must stay text: end on a row of words.
+    ending = b"\n" * (not block.endswith(b"\n")) + separator.join(["end"] * width).encode()
+    # Categories keep a register of millions of rows small, and let each spelling be parsed once.
+    return pd.read_csv(
+        io.BytesIO(block + ending),
+        sep=separator,
+        header=None,
+        names=range(width),
+        skiprows=skipped,
+        index_col=False,
+        dtype="category",
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+        low_memory=len(block) > 4 * _BLOCK_BYTES,
+    ).iloc[:-1]
+
+
+def _parse_in_blocks(content: bytes, separator: str, width: int, skipped: int) -> pd.DataFrame:
+    """Blocks of whole lines are parsed side by side."""
+    cuts = [content.find(b"\n", place) + 1 for place in range(_BLOCK_BYTES, len(content), _BLOCK_BYTES)]
+    edges = sorted({0, *cuts, len(content)})
+
+    def parse(start: int, end: int) -> pd.DataFrame:
+        if not start:
+            return _parse(content[:end], separator, width, skipped)
+        # pandas would cut a first row that is too long, where it refuses any other.
+        return _parse((separator * (width - 1) + "\n").encode() + content[start:end], separator, width, 0)[1:]
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            blocks = list(pool.map(parse, edges, edges[1:]))
+        except pd.errors.ParserError:
+            # A cut may have fallen between quotation marks. If the file is at fault, this names the line.
+            return _parse(content, separator, width, skipped)
+        columns = pool.map(_joined, ([block[name] for block in blocks] for name in blocks[0]))
+        return pd.DataFrame(dict(enumerate(columns)), copy=False)
+
+
+def _joined(parts: list[pd.Series]) -> pd.Categorical:
+    """Like pandas's `union_categoricals`, which is several times slower on a column of ids."""
+    first, *others = (part.cat.categories for part in parts)
+    recode, spellings = pd.factorize(first.append(others))
+    recodes = np.split(
+        recode.astype(np.min_scalar_type(-len(spellings))), np.cumsum([len(first), *map(len, others)])
+    )
+    codes = [own.take(part.cat.codes) for own, part in zip(recodes, parts, strict=False)]
+    return pd.Categorical.from_codes(np.concatenate(codes), spellings, validate=False)
 
 
 def _refuse_swallowed_rows(body: pd.DataFrame, separator: str, name: str) -> None:
@@ -110,7 +148,7 @@ def _refuse_swallowed_rows(body: pd.DataFrame, separator: str, name: str) -> Non
 
 def read_mark(path: Path, encoding: str | None) -> Grid:
     """MARK's records: a history, the numbers that follow it, and a semicolon. Comments may be ids."""
-    rows, labels = _records(_text(path, encoding), path.name)
+    rows, labels = _records(_utf8(path, encoding).decode(), path.name)
     header = ["ch", *layout.numbered(rows.shape[1])[1:]]
     if all(labels) and len(set(labels)) == len(labels):
         header, rows[len(header)] = [*header, "id"], labels

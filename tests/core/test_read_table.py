@@ -249,6 +249,19 @@ def test_decoding_never_merges_names(read):
             read(content.encode("shift_jis"), encoding=encoding)
 
 
+@pytest.mark.parametrize("cell", ["b", '"over\ntwo, lines"'])
+def test_blocks_of_a_large_file_join_up(read, monkeypatch, cell):
+    content = "id,name,A\n" + "".join(
+        f"{row:03},{cell},{row % 2}\n" + "\n" * (row == 7) for row in range(300)
+    )
+    whole = read(content).frame.astype(str)
+    monkeypatch.setattr("popest_jax.tables.text._BLOCK_BYTES", 100)
+    assert read(content).frame.astype(str).equals(whole)
+    monkeypatch.setattr("popest_jax.tables.text._BLOCK_BYTES", len(content) - 1)
+    with pytest.raises(InputError, match="line 303"):
+        read(content + "1,b,1,1\n")
+
+
 @pytest.mark.parametrize("rows", ['1,"Al,0\n2,b,1\n3,"Doc,1\n', '1,",0\n2,",1\n3,c,1\n'])
 def test_stray_quotes_swallow_no_rows(read, rows):
     with pytest.raises(InputError, match="quotation mark in row 2"):
