@@ -142,10 +142,8 @@ def _little(
     drawn = np.vstack(
         [_weights(sample, [*stream, block], count) for block, count in enumerate(_block_sizes(replicates))]
     )
-    fit, linear = (
-        partial(_fit_block, log_likelihood, sample, own, steps, effects=effects),
-        (drawn - np.ravel(sample.weights)) @ effects.T,
-    )
+    fit = partial(_fit_block, log_likelihood, sample, own, steps, effects=effects)
+    linear = (drawn - np.ravel(sample.weights)) @ effects.T
     # Among very many units the first order is as good as a search, which a few resamples put to the test.
     blocks = [fit(drawn[:_TESTED])]
     errors = np.sqrt(np.mean((blocks[0] - linear[:_TESTED]) ** 2, axis=0))
@@ -198,6 +196,7 @@ def ordinary_bootstrap(
     workers: Workers,
     checkpoints: Checkpoints,
 ) -> list[Little]:
+    """The bootstrap of one whole `sample`, in the form that `little_bootstraps` returns."""
     sizes = _block_sizes(replicates)
 
     def compute(missing: list[int]) -> Iterator[Arrays]:

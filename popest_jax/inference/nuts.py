@@ -151,7 +151,7 @@ def sample(
         period = min(8 if rate > _GOOD_JUMP_RATE else 3 if rate > 0.3 else 1, attempt.longest_period)
         thinning = attempt.thinning if unmixed else 1
         kept = sampler.run("Sampling", period, draws=draws, thinning=thinning)
-        posterior = _judged(kept, quantities, thinning, sampler.gradients)
+        posterior = judged(kept, quantities, thinning, sampler.gradients)
         if posterior.converged or chains * draws < diagnostics.LEAST_ESS:
             break
     assert posterior is not None
@@ -253,7 +253,8 @@ def _rewhitened(tuning: Tuning, positions: Positions) -> Tuning:
     return tuning._replace(centre=centre, factor=tuning.factor @ np.linalg.cholesky(shrunk))
 
 
-def _judged(kept: Stretch, quantities: Quantities, thinning: int, gradients: int) -> Posterior:
+def judged(kept: Stretch, quantities: Quantities, thinning: int, gradients: int) -> Posterior:
+    """The draws of all chains, with the diagnostics of their `quantities`."""
     values = {name: np.asarray(draws, float) for name, draws in quantities(kept.positions).items()}
     mixing = {name: found for name, draws in values.items() if (found := diagnostics.mixing(draws))}
     transitions, divergences = int(kept.transitions.sum()), int(kept.divergences.sum())

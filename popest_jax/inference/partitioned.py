@@ -1,14 +1,14 @@
 """A weighted log-likelihood whose independent units lie in partitions, each evaluated by some worker."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from popest_jax.inference.directions import Vector
 from popest_jax.inference.workers import Workers
@@ -20,6 +20,10 @@ LogLikelihood = Callable[[Vector, Any, Float[Array, "*unit"]], Float[Array, ""]]
 
 # Working memory of one evaluation, as a multiple of the size of its data.
 _WORKSPACE = 24
+_MOST_TOGETHER = 64
+# Forward differences are kept if central ones confirm their weakest curvatures to this share.
+_CHECKED, _AGREEMENT = 3, 1e-5
+_CENTRAL_STEP = float(np.finfo(float).eps) ** (1 / 3)
 GRADIENT, BY_UNIT = 1, 2
 
 Method = Literal["exact", "central", "forward"]
@@ -41,6 +45,10 @@ class Scores(NamedTuple):
     by_unit: list[Float[np.ndarray, "*unit"]]
     by_quantity: Float[np.ndarray, " quantity"]
 
+    def resting_on_few(self, share: float) -> Bool[np.ndarray, " quantity"]:
+        """Whether one unit carries over this share of each quantity's variance."""
+        return self.by_quantity > share * np.einsum("qp,qp->q", self.influence @ self.outer, self.influence)
+
 
 def side_by_side(data: Any, most: int) -> int | None:
     """How many evaluations on these data go under one `vmap`, as `lax.map` takes it.
@@ -53,6 +61,28 @@ def side_by_side(data: Any, most: int) -> int | None:
     return batch_size(_WORKSPACE * size, most)
 
 
+def at_points(function: Callable[..., Any], static: Hashable, points: np.ndarray, data: Any) -> Any:
+    """A compiled `function(static, point, data)` at each of the points, stacked as NumPy arrays.
+
+    An accelerator gets them all in one program, under `vmap`. A CPU calls the program that it has already.
+    """
+    data, together = jax.device_put(data), side_by_side(data, _MOST_TOGETHER)
+    if together is None:
+        found = jax.device_get([function(static, point, data) for point in points])
+        return jax.tree.map(lambda *rows: np.array(rows), *found)
+    padded = np.resize(points, (-(-len(points) // together) * together, points.shape[1]))
+    found = jax.device_get(in_batches(function, static, together, padded, data))
+    return jax.tree.map(lambda rows: rows[: len(points)], found)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def in_batches(
+    function: Callable[..., Any], static: Hashable, together: int, points: Array, data: Any
+) -> Any:
+    """The one program that `at_points` runs on an accelerator."""
+    return jax.lax.map(lambda point: function(static, point, data), points, batch_size=together)
+
+
 @partial(jax.jit, static_argnums=0)
 def _evaluate(log_likelihood: LogLikelihood, params: Vector, sample: Sample) -> tuple[Array, Vector, Array]:
     """The value, the gradient, and each unit's own log-likelihood, which is the slope in its weight."""
@@ -60,28 +90,37 @@ def _evaluate(log_likelihood: LogLikelihood, params: Vector, sample: Sample) -> 
     return value, gradient, by_unit.ravel()
 
 
-def value_and_gradient(
+def _value_and_gradient(
     log_likelihood: LogLikelihood, params: np.ndarray, sample: Sample
 ) -> tuple[Array, Vector]:
     return _evaluate(log_likelihood, params, sample)[:2]
+
+
+def _along(
+    log_likelihood: LogLikelihood, params: np.ndarray, directions: np.ndarray, sample: Sample, output: int
+) -> Float[np.ndarray, "direction output"]:
+    step = 1e-6 if has_float64() else 1e-2
+    points = np.vstack([params, params + step * directions])
+    values = at_points(_evaluate, log_likelihood, points, sample)[output].astype(float)
+    return (values[1:] - values[0]) / step
+
+
+def curvature_along(
+    log_likelihood: LogLikelihood, params: np.ndarray, directions: np.ndarray, sample: Sample
+) -> Float[np.ndarray, "direction parameter"]:
+    """Minus the Hessian times each direction, by forward differences, which in float32 are rough."""
+    return -_along(log_likelihood, params, directions, sample, GRADIENT)
 
 
 def _differences(
     log_likelihood: LogLikelihood, params: np.ndarray, sample: Sample, outputs: tuple[int, ...], central: bool
 ) -> list[Rows]:
     """Derivatives of some outputs of `_evaluate`. They need float64, but no other program."""
-    sample = jax.device_put(sample)
-    step = float(np.finfo(float).eps) ** (1 / 3 if central else 0.4)
-
-    def at(points: np.ndarray) -> list[np.ndarray]:
-        # Nothing is fetched until everything is queued, so a device never waits for the host.
-        queued = (_evaluate(log_likelihood, point, sample) for point in points)
-        found = [[result[output] for output in outputs] for result in queued]
-        return [np.array(rows) for rows in zip(*jax.device_get(found), strict=True)]
-
-    steps = step * np.eye(len(params))
-    pairs = zip(at(params + steps), at(params - steps if central else params[None]), strict=True)
-    return [(ahead - behind) / (2 * step if central else step) for ahead, behind in pairs]
+    step = _CENTRAL_STEP if central else float(np.finfo(float).eps) ** 0.4
+    steps, count = step * np.eye(len(params)), len(params)
+    points = np.vstack([params + steps, params - steps if central else params])
+    found = at_points(_evaluate, log_likelihood, points, sample)
+    return [(found[output][:count] - found[output][count:]) / (step * (1 + central)) for output in outputs]
 
 
 @partial(jax.jit, static_argnums=(0, 3))
@@ -131,13 +170,8 @@ def _scores(
 def _unit_scores(
     log_likelihood: LogLikelihood, params: np.ndarray, directions: np.ndarray, sample: Sample
 ) -> np.ndarray:
-    sample, step = jax.device_put(sample), 1e-6 if has_float64() else 1e-2
-    points = np.vstack([params, params + step * directions])
-    values = np.array(
-        jax.device_get([_evaluate(log_likelihood, point, sample)[2] for point in points]), float
-    )
     weights = np.ravel(sample.weights)
-    return ((values[1:] - values[0]) / step * np.sqrt(weights))[:, weights > 0]
+    return (_along(log_likelihood, params, directions, sample, BY_UNIT) * np.sqrt(weights))[:, weights > 0]
 
 
 def _total(terms: Iterable[ArrayLike]) -> Any:
@@ -158,17 +192,29 @@ class Partitioned:
         return self.workers.map(partial(function, self.log_likelihood, *arrays, **options), self.partitions)
 
     def value_and_gradient(self, params: ArrayLike) -> tuple[float, Float[np.ndarray, " parameter"]]:
-        values, gradients = zip(*self._each(value_and_gradient, params), strict=True)
+        values, gradients = zip(*self._each(_value_and_gradient, params), strict=True)
         return float(_total(values)), _total(gradients)
 
     def information(
-        self, params: ArrayLike, method: Method = "central"
+        self, params: ArrayLike, method: Method | None = None
     ) -> Float[np.ndarray, "parameter parameter"]:
-        """Minus the Hessian."""
-        hessian = _total(
-            rows[0] for rows in self._each(derivatives, params, outputs=(GRADIENT,), method=method)
-        )
-        return -(hessian + hessian.T) / 2
+        """Minus the Hessian. By default its differences are central only where forward ones fall short."""
+        rows = self._each(derivatives, params, outputs=(GRADIENT,), method=method or "forward")
+        hessian = _total(one[0] for one in rows)
+        information = -(hessian + hessian.T) / 2
+        if method or not has_float64() or self._is_accurate(np.asarray(params), information):
+            return information
+        return self.information(params, "central")
+
+    def _is_accurate(self, params: np.ndarray, information: np.ndarray) -> bool:
+        values, vectors = np.linalg.eigh(np.nan_to_num(information))
+        for value, axis in zip(values[:_CHECKED], vectors.T, strict=False):
+            behind, ahead = (
+                self.value_and_gradient(params + side * _CENTRAL_STEP * axis)[1] for side in (-1, 1)
+            )
+            if not abs((behind - ahead) @ axis / (2 * _CENTRAL_STEP) - value) < _AGREEMENT * (value - 1):
+                return False
+        return True
 
     def unit_scores(
         self, params: ArrayLike, directions: Float[ArrayLike, "direction parameter"]

@@ -18,6 +18,7 @@ class Subset(NamedTuple):
 
 
 def subset_size(total: int, subsets: int) -> int:
+    """How many of the `total` each subset holds."""
     return int(min(total**_EXPONENT, total / subsets))
 
 

@@ -8,6 +8,7 @@ from popest_jax.results import Result
 
 
 def run(seed: int) -> tuple[str, Result, pd.DataFrame]:
+    """A small simulated register, its fit, and the estimates beside the truth."""
     simulated = simulate(4000, years=8, registers=4, covariates=False, seed=seed)
     result = fit(simulated.data, simulated.spec, select="none", interval="wald", seed=seed)
     truth, population = simulated.truth, result.tables["population"].set_index("time")

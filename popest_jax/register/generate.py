@@ -85,6 +85,7 @@ def draw(
 def person_years(
     model: Model, spec: Spec, coefficients: Mapping[str, float], people: int, years: int, seed: int
 ) -> ModelSimulation:
+    """People arrive evenly over the years, and are then followed by the model's own chances."""
     rng, count, states = np.random.default_rng(seed), len(spec.registers), len(model.states)
     kind, patterns = np.array(kinds.KINDS), np.arange(2**count)
     seen = {"pattern": patterns, "scored": patterns >= 0}
@@ -103,9 +104,8 @@ def person_years(
         [kinds.LISTED, kinds.EMIGRATED, kinds.DIED, kinds.STRUCK_OFF],
         [kinds.UNLISTED, kinds.RETURNED],
     )
-    weights = np.stack([moves * np.isin(kind, some)[:, None] for some in allowed]).reshape(
-        -1, len(kind) * states
-    )
+    weights = np.stack([moves * np.isin(kind, some)[:, None] for some in allowed])
+    weights = weights.reshape(-1, len(kind) * states)
     entry, klass = rng.integers(years, size=people), rng.choice(len(shares), people, p=shares)
     (state, status), frames, counts = np.zeros((2, people), int), [], []
     for time in range(years):

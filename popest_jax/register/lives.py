@@ -56,10 +56,8 @@ def batch(
     klass = rng.choice(scenario.classes, size, p=shares / shares.sum())
     # The departures have a stream of their own, so that the same people are drawn with and without them.
     other, count = np.random.default_rng([seed, people.start, 1]), len(scenario.registers)
-    level, town = (
-        other.integers(cumulative.shape[1], size=size),
-        other.choice(len(town_shares), size, p=town_shares),
-    )
+    level = other.integers(cumulative.shape[1], size=size)
+    town = other.choice(len(town_shares), size, p=town_shares)
     linked, (abroad_for, pattern) = other.random(size) >= departures.never_linked, np.zeros((2, size), int)
 
     def happens(name: str, time: int, shift: np.ndarray | float = 0.0) -> Mask:

@@ -19,11 +19,10 @@ from popest_jax.runtime import platform
 CHOSEN_SPEC = "chosen_spec.toml"
 BLB_FROM = 50_000
 SUBSETS = 20
-BLB_REPLICATES = 100
-BOOTSTRAP_REPLICATES = 500
+_REPLICATES = {"blb": 100, "bootstrap": 500}
+_TABLE_ENDINGS = (".csv", ".csv.gz", ".parquet")
 MAX_SUBSETS = 1000
 MAX_STARTS = 1000
-MAX_NUTS_STEPS = 500_000
 # Estimates of all resamples are held together.
 _MOST_STORED = 2**27
 _SMALLEST_SUBSET = 10
@@ -77,7 +76,7 @@ class Options:
             chains, draws = options.check_sampling(
                 chains, options.DRAWS if given["draws"] is None else given["draws"]
             )
-            return cls(**found, chains=chains, draws=draws)
+            return cls(**found, chains=chains, draws=given["draws"] and draws)
         only(("chains", "draws"), "--method mle")
         if given["interval"] is not None:
             interval = found["interval"] = check_choice(
@@ -107,25 +106,14 @@ class Options:
 
     def for_data(self, data: People, structure: Structure | None) -> Self:
         """Without a structure, this only refuses what no model could make possible."""
-        people, steps, parameters = (
-            int(data.counts.sum()),
-            int(data.lengths.sum()),
-            len(structure.names) if structure else 1,
-        )
+        people, parameters = int(data.counts.sum()), len(structure.names) if structure else 1
         settled = dataclasses.replace(self, starts=self.starts or (structure and structure.default_starts()))
         if self.method == "nuts":
-            if steps > MAX_NUTS_STEPS:
-                raise InputError(
-                    f"--method nuts takes at most {MAX_NUTS_STEPS:,} person-years, and these data have "
-                    f"{steps:,}. At this size maximum likelihood gives the same answer: leave the option out."
-                )
             return settled
         # Histories that come with counts are few however many animals they stand for.
         interval = self.interval or ("blb" if len(data.counts) >= BLB_FROM else "bootstrap")
         subsets = self.subsets or SUBSETS if interval == "blb" else None
-        replicates = self.replicates or {"blb": BLB_REPLICATES, "bootstrap": BOOTSTRAP_REPLICATES}.get(
-            interval
-        )
+        replicates = self.replicates or _REPLICATES.get(interval)
         if subsets and subset_size(people, subsets) < _SMALLEST_SUBSET:
             raise InputError(
                 f"{people:,} people are too few for {subsets} subsets. Use --interval bootstrap."
@@ -168,9 +156,7 @@ class Outputs:
         if given["out"] is None and not any(paths.values()):
             refuse({"--overwrite": overwrite}, "applies only with --out, or another file to write")
         for option in ("--decode", "--leave-out"):
-            if paths[option] is not None and not str(paths[option]).lower().endswith(
-                (".csv", ".csv.gz", ".parquet")
-            ):
+            if paths[option] is not None and not str(paths[option]).lower().endswith(_TABLE_ENDINGS):
                 raise InputError(f"{option} {paths[option]} needs the ending .csv, .csv.gz or .parquet.")
         files.check_outputs(paths, overwrite=overwrite, inputs=inputs)
         results.check_folder(given["out"], tables, overwrite=overwrite, inputs=[*inputs, *paths.values()])
@@ -192,6 +178,7 @@ class Outputs:
 
 
 def parse_profiles(profile: Profile | Sequence[Profile] | None) -> list[dict[str, Any]]:
+    """Each profile as a dict, whether it came as one or as text such as "female=1,age=40"."""
     return [_parse(one) for one in ([profile] if isinstance(profile, Mapping) else repeated(profile))]
 
 

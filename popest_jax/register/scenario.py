@@ -67,6 +67,7 @@ def towns(count: int, seed: int) -> tuple[Float[np.ndarray, " town"], Float[np.n
 
 
 def town_codes(count: int) -> pd.Index:
+    """Codes with leading zeros, as offices write them."""
     return pd.Index([f"{number:04}" for number in range(101, 101 + count)])
 
 
@@ -119,9 +120,8 @@ class Scenario:
 
     @property
     def registers(self) -> list[str]:
-        return [*_REGISTERS, *(f"register_{k}" for k in range(len(_REGISTERS) + 1, 99))][
-            : self.register_count
-        ]
+        further = (f"register_{k}" for k in range(len(_REGISTERS) + 1, self.register_count + 1))
+        return [*_REGISTERS, *further][: self.register_count]
 
     @property
     def spec(self) -> Spec:

@@ -55,8 +55,7 @@ class RegisterSimulation(Simulation):
 
     @property
     def truth(self) -> Mapping[str, Any]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """Under `population` each year's real counts, under `towns` each town's, and the coefficients by
-        name."""
+        """The coefficients, each year's real counts under `population`, and each town's under `towns`."""
         if "_counts" not in vars(self):
             for _ in self._batches():
                 pass
@@ -164,10 +163,8 @@ def simulate(
     )
     if unequal and registers > _MOST_UNEQUAL_REGISTERS:
         raise InputError(f"--unequal takes at most {_MOST_UNEQUAL_REGISTERS} registers. Lower --registers.")
-    people, format = (
-        check_count("--people", people, 1, MAX_PEOPLE),
-        check_choice("--format", format, ("csv", "parquet", "office")),
-    )
+    people = check_count("--people", people, 1, MAX_PEOPLE)
+    format = check_choice("--format", format, ("csv", "parquet", "office"))
     seed, overwrite = check_seed(seed), check_flag("--overwrite", overwrite)
     if model is None:
         refuse({"coefficients": coefficients}, "applies only with a model")

@@ -26,6 +26,11 @@ def small_fit(small):
 
 
 @pytest.fixture(scope="session")
+def small_posterior(small):
+    return register.fit(small.data, small.spec, select="none", method="nuts", draws=300)
+
+
+@pytest.fixture(scope="session")
 def small_files(small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
     small.write(folder)

@@ -130,7 +130,7 @@ class RegisterOracle:
 
 
 class LastingOracle(RegisterOracle):
-    """Adds own lags, years abroad, a level of activity, quiet spells, unlinked people and known presence."""
+    """Adds own lags, years abroad, returners, levels, quiet spells, unlinked people and known presence."""
 
     def pattern(self, row, level):
         known, registers, weights = self.coefficients, self.spec.registers, {}
@@ -141,6 +141,7 @@ class LastingOracle(RegisterOracle):
                 lag, spread = row[f"last_{name}"], known[f"spread/{name}:lag({name})"]
                 logit += known[f"registers/{name}"] + known[f"registers/{name}:lag({name})"] * lag
                 logit += known[f"registers/{name}:newly_listed"] * row["new"]
+                logit += known[f"returning/{name}"] * row["back"]
                 logit += level * known[f"heterogeneity/{name}"] * math.exp(spread * lag)
             quiet = known["silence/Intercept"] + known["silence/years_silent"] * row["years_silent"]
             weights[pattern] = math.exp(logit if on else quiet)
@@ -165,7 +166,7 @@ class LastingOracle(RegisterOracle):
                 row["returned"] or (listed and not (row["died"] or row["emigrated"] or row["removed"]))
             )
             row.update({f"last_{name}": before[name] * before["listed"] for name in registers})
-            row.update(listed=listed, new=row is rows[0] or row["returned"], years_silent=silent)
+            row.update(listed=listed, new=row is rows[0], back=False, years_silent=silent)
             silent = (silent + 1) * (listed and not any(row[name] for name in registers))
         z, unlinked, joint = np.linspace(-2.7, 2.7, 7), expit(known["never_linked"]), {}
         shape = (
@@ -173,14 +174,19 @@ class LastingOracle(RegisterOracle):
             + known["heterogeneity/(tails)"] * (z**4 - 6 * z**2 + 3) / 24
         )
         shares = np.exp(shape - z**2 / 2)
+        moves = {
+            (year, abroad): self.moves(before | {"years_abroad": abroad}, row, before["listed"])
+            for year, (before, row) in enumerate(itertools.pairwise(rows))
+            for abroad in range(len(rows))
+        }
         for level, share in (*zip(z, (1 - unlinked) * shares / shares.sum(), strict=True), (None, unlinked)):
             shown = [self.shows(row, level) if row["listed"] else np.ones(3) for row in rows]
+            back = [self.shows(row | {"back": True}, level) if row["listed"] else np.ones(3) for row in rows]
             for rest in itertools.product(range(3), repeat=len(rows) - 1):
                 path, probability, abroad = (PRESENT, *rest), share * shown[0][PRESENT], 0
                 for year, (a, b) in enumerate(itertools.pairwise(path)):
-                    abroad, before = (abroad + 1) * (a == ABROAD), rows[year]
-                    move = self.moves(before | {"years_abroad": abroad}, rows[year + 1], before["listed"])
-                    probability *= move[a][b] * shown[year + 1][b]
+                    abroad = (abroad + 1) * (a == ABROAD)
+                    probability *= moves[year, abroad][a][b] * (back if a == ABROAD else shown)[year + 1][b]
                 joint[level, path] = probability
         return summarise(joint, 3)
 

@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 from popest_jax import EstimationError, InputError, register
+from popest_jax.formulas.parsing import parse_factor
+from popest_jax.register.data.steps import Steps
 from tests.register.conftest import structure_of
 
 EVENTS = ["died", "emigrated", "returned"]
@@ -161,6 +163,17 @@ def test_raw_calendar_year_converges_in_the_users_units(small):
     assert raw["emigration/year"].standard_error == pytest.approx(slope.standard_error / 10, rel=1e-4)
     intercept = centred["emigration/Intercept"].estimate - 200.5 * slope.estimate
     assert raw["emigration/Intercept"].estimate == pytest.approx(intercept, rel=1e-5)
+
+
+def test_rounding_for_the_starts_keeps_few_numbers_and_their_relations():
+    values = np.append(np.random.default_rng(0).lognormal(size=5000), 0.0)
+    steps = Steps(*np.zeros((3, len(values)), int), {}, {}, lambda name: values)
+    profiles = steps.profiles([parse_factor("x"), parse_factor("log(x)")], rounded=True)
+    rounded = profiles.values["x"][profiles.of_step]
+    assert profiles.size == 14
+    assert rounded.mean() == pytest.approx(values.mean())
+    assert np.corrcoef(np.log(rounded[:-1]), np.log(values[:-1]))[0, 1] > 0.95
+    np.testing.assert_allclose(profiles.values["log(x)"], np.log(profiles.values["x"]))
 
 
 def test_a_register_is_scored_only_in_its_years(small):

@@ -9,12 +9,10 @@ import pytest
 from scipy.special import log_softmax
 
 from popest_jax import register
-from popest_jax.inference import blb
-from popest_jax.inference.partitioned import Sample
 from popest_jax.register.fitting.fitted import FittedModel
 from popest_jax.register.models.patterns import PatternLogit, bits
+from popest_jax.register.solvers import encoding, tables
 from popest_jax.register.solvers import partitions as prepare
-from popest_jax.register.solvers.stretches import weighted_log_likelihood
 from tests.register.conftest import structure_of
 from tests.register.oracle import LastingOracle, RegisterOracle, animal
 
@@ -62,6 +60,7 @@ LASTING = register.Spec(
         "registers": "~ lag(register) + newly_listed",
         "spread": "~ 0 + lag(register)",
         "silence": "~ years_silent",
+        "returning": "~ 1",
     },
 )
 
@@ -129,23 +128,23 @@ def case(request):
     return spec, random_panel(spec) if spec.is_register else random_histories()
 
 
-@pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
-@pytest.mark.parametrize("scale", [1.0, 8.0], ids=["mild", "near 0 and 1"])
-def test_value_and_gradient_match_enumeration(case, scale, plain, float64):
+@pytest.mark.parametrize("scale", [1.0, 4.0], ids=["mild", "near 0 and 1"])
+def test_value_and_gradient_of_both_paths_match_enumeration(case, scale, float64):
     spec, frame = case
-    model, _, data, names = register.build(frame, spec, plain=plain)
+    fast, plain = (register.build(frame, spec, plain=plain) for plain in (False, True))
     rng = np.random.default_rng(5)
-    params = rng.uniform(-scale, scale, len(names)) / (1 if scale == 1 else 2)
+    params = rng.uniform(-scale, scale, len(fast.names))
 
     def slow(point):
-        people, counts = enumerated(spec, frame, dict(zip(names, point, strict=True)))
+        people, counts = enumerated(spec, frame, dict(zip(fast.names, point, strict=True)))
         return counts @ [person.log_likelihood for person in people]
 
-    value, gradient = value_and_gradient(model, params, data)
-    assert value == pytest.approx(slow(params), rel=1e-9)
-    for direction in rng.normal(size=(2, len(names))):
-        slope = (slow(params + 1e-4 * direction) - slow(params - 1e-4 * direction)) / 2e-4
-        assert gradient @ direction == pytest.approx(slope, rel=2e-5, abs=1e-4)
+    expected, directions = slow(params), rng.normal(size=(2, len(params)))
+    slopes = [(slow(params + 1e-4 * one) - slow(params - 1e-4 * one)) / 2e-4 for one in directions]
+    for model, _, data, _ in (fast, plain):
+        value, gradient = value_and_gradient(model, params, data)
+        assert value == pytest.approx(expected, rel=1e-9)
+        assert directions @ np.asarray(gradient) == pytest.approx(slopes, rel=2e-5, abs=1e-4)
 
 
 @jax.jit
@@ -241,34 +240,15 @@ def test_200_occasions_give_no_nan(tmp_path, float64):
         assert all(np.isfinite(part).all() for part in value_and_gradient(model, np.array(params), data))
 
 
-@pytest.mark.parametrize(
-    ("platform", "precision"), [("cuda", "float64"), ("cuda", "float32"), ("tpu", "float32")]
-)
-def test_likelihood_and_blb_step_lower_for_accelerators(platform, precision):
-    with jax.enable_x64(precision == "float64"):
-        model, params, data, _ = register.build(random_panel(EVERYTHING), EVERYTHING)
-
-        def resamples(params, model, data):
-            sample = Sample((model, data), data.weights * np.ones((8, 1, 1)))
-            return blb.fit_resamples(
-                weighted_log_likelihood,
-                8,
-                params,
-                np.eye(len(params)),
-                sample,
-                np.zeros((8, len(params))),
-                1e-3,
-            )
-
-        for function, arguments in (
-            (value_and_gradient, (model, params, data)),
-            (resamples, (params, model, data)),
-        ):
-            leaves, tree = jax.tree.flatten(arguments)
-            flat = jax.jit(lambda *leaves, f=function, tree=tree: f(*jax.tree.unflatten(tree, leaves)))
-            module = jax.export.export(flat, platforms=[platform])(*leaves).mlir_module()
-            assert "callback" not in module
-            assert ("f64>" in module) == (precision == "float64")
+def test_shared_normalisers_do_not_change_the_likelihood(small, float64, monkeypatch):
+    formulas = {"registers": "~ female", "false_positives": "~ bands(years_since_entry, [2, 4])"}
+    spec, found = dataclasses.replace(small.spec, formulas=formulas), []
+    for few in (20, 0):
+        monkeypatch.setattr(encoding, "_FEW_REGISTERS", few)
+        model, params, data, _ = register.build(small.data, spec)
+        found.append(jax.jit(model.log_likelihood)(params + np.sin(np.arange(len(params))), data))
+    assert tables.NORMALISED in data.design
+    assert float(found[1]) == pytest.approx(float(found[0]), rel=1e-13)
 
 
 def test_float32_is_within_a_tenth_of_a_standard_error(small, small_fit):

@@ -40,11 +40,9 @@ def test_goodness_of_fit_adds_up_and_accepts_the_true_model(small, small_fit):
     assert table["residual"].abs().max() < 4
 
 
-@pytest.mark.parametrize(
-    "options", [{"replicates": 200}, {"interval": "blb", "subsets": 4}, {"method": "nuts", "draws": 300}]
-)
-def test_every_kind_of_interval_is_close_to_walds(small, small_fit, options):
-    result = register.fit(small.data, small.spec, select="none", **options)
+@pytest.mark.parametrize("options", [{"replicates": 200}, {"interval": "blb", "subsets": 4}, None])
+def test_every_kind_of_interval_is_close_to_walds(small, small_fit, small_posterior, options):
+    result = register.fit(small.data, small.spec, select="none", **options) if options else small_posterior
     ratio = widths(result.summary()) / widths(small_fit.summary())
     assert ratio.between(0.6, 1.6).all()
     assert ratio.median() == pytest.approx(1, abs=0.1)

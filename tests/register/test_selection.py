@@ -44,6 +44,7 @@ def test_lasting_activity_is_found_and_the_interval_holds(lasting, chosen):
     years = result.tables["population"].set_index("time")
     assert "lag(" in result.fitted.spec.formulas["registers"]
     assert "lags" in result.headline
+    assert result.estimates["returning/job"].lower > 0
     assert "No model tried fits" not in result.headline
     assert truth.between(years["overcoverage_lower"], years["overcoverage_upper"]).all()
     last = years.iloc[-1]
@@ -97,15 +98,36 @@ def test_what_the_spec_states_is_not_offered(lasting):
     assert widest.formulas["emigration"].startswith("~ year + bands(years_since_entry")
 
 
+def doubt_about(misfit, freedom=10, people=1000, formula="~ 1", surveyed=0):
+    """A tenth are absent and 5% in doubt. A rival that fits far worse would move the count by 5%."""
+    models = pd.DataFrame(
+        {"log_likelihood": [0, -people / 10], "n_parameters": [9, 8], "rival": [False, True]}
+    )
+    spec = register.Spec(registers=["job"], formulas={"registers": formula})
+    choice = Choice(
+        [spec], models, np.array([0, 0.05])[:, None, None] * np.ones((1, 4)), people, misfit, freedom
+    )
+    index = pd.MultiIndex.from_tuples([(0, 0, "", 0)], names=["breakdown", "rank", "level", "time"])
+    shares = {"registered": 1, "present": 0.9, **{f"{name}_variance": 0.05 for name in doubt.HIDDEN}}
+    goodness = pd.DataFrame({"expected": [], "kind": [], "residual": []})
+    return doubt.doubt_of(choice, people * pd.DataFrame(shares, index), goodness, people, surveyed)
+
+
 @pytest.mark.parametrize(("misfit", "fits"), [(10, True), (900, False)])
 def test_a_worse_rival_counts_only_where_no_model_fits(misfit, fits):
-    models = pd.DataFrame({"log_likelihood": [0.0, -100], "n_parameters": [9, 8], "rival": [False, True]})
-    choice = Choice([], models, np.array([0, 0.05])[:, None, None] * np.ones((1, 4)), 1000, misfit, 10)
-    index = pd.MultiIndex.from_tuples([(0, 0, "", 0)], names=["breakdown", "rank", "level", "time"])
-    tally = pd.DataFrame({"registered": 1000, **{f"{name}_variance": 50 for name in doubt.HIDDEN}}, index)
-    found = doubt.doubt_of(choice, tally, pd.DataFrame({"expected": [], "kind": [], "residual": []}), 1000)
+    found = doubt_about(misfit)
     assert found.fits == fits
     assert found.ratios[0, 0] == pytest.approx(0.1 if fits else 0.67, abs=0.01)
+
+
+def test_long_spells_add_doubt_until_many_regular_people_or_a_survey_rule_them_out():
+    few, many, surveyed = (
+        doubt_about(10, formula="~ lag(job)", **given).ratios[0, 0]
+        for given in ({"people": 200}, {"people": 10**6}, {"people": 200, "surveyed": 10**4})
+    )
+    assert few**2 - doubt_about(10, people=200).ratios[0, 0] ** 2 == pytest.approx((0.12 * 0.09 / 0.05) ** 2)
+    assert many == pytest.approx(0.1, abs=0.001)
+    assert surveyed == pytest.approx(doubt_about(10, people=200).ratios[0, 0], abs=0.001)
 
 
 def test_towns_are_shrunk_and_their_intervals_hold(tmp_path):

@@ -41,11 +41,9 @@ def assemble(
     Returns:
         The panel's path, its spec, and an account of what did not link.
     """
-    given, overwrite, folder = (
-        read_sources(sources),
-        check_flag("--overwrite", overwrite),
-        Path(out).expanduser(),
-    )
+    given = read_sources(sources)
+    overwrite = check_flag("--overwrite", overwrite)
+    folder = Path(out).expanduser()
     inputs = [sources, *(path for source in given.every for path in source.paths)]
     files.check_folder(folder, OUTPUTS, overwrite=overwrite, inputs=inputs)
     tally = Tally(given)

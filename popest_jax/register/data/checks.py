@@ -40,6 +40,7 @@ _DOUBTS = (
 
 
 def column_roles(table: Table, spec: Spec, factors: Iterable[Factor]) -> dict[str, str]:
+    """What the fit takes each column for. One that it would ignore at a risk raises a question."""
     names = (lagged(name) or name for factor in factors for name in factor.variables)
     roles = {
         name: "covariate"
@@ -86,6 +87,7 @@ def refuse_silent_years(table: Table, panel: Panel) -> None:
 
 
 def check_years(table: Table, panel: Panel, notes: list[str]) -> None:
+    """Refuse years that are too few, lacking or ambiguous, and note what the spec leaves to a default."""
     spec, times = panel.spec, panel.times
     intake = np.bincount(panel.time[panel.bounds[:-1]], minlength=len(times))
     if len(times) < 2:

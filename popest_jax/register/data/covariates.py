@@ -43,6 +43,7 @@ class Covariate(NamedTuple):
 
 
 def from_numbers(numbers: Float[np.ndarray, " row"]) -> Covariate:
+    """Numbers as codes into their distinct values."""
     codes, values = pd.factorize(numbers)
     return Covariate(codes.astype(np.min_scalar_type(-len(values) - 1)), values)
 
@@ -65,6 +66,7 @@ def variable_at(
     entry: Float[np.ndarray, " step"],
     name: str,
 ) -> Values:
+    """A column's value, or a derived one, in steps that read these `rows`."""
     match derived_variables(spec).get(name_key(name)):
         case "time":
             return year.astype(float)

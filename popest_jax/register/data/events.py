@@ -10,8 +10,10 @@ ARRIVED, STOCK, LISTED, RETURNED, EMIGRATED, DIED, STRUCK_OFF, UNLISTED, LOST, G
 
 
 def among(kind: Int[np.ndarray, " row"], *wanted: int) -> Bool[np.ndarray, " row"]:
-    return np.isin(KINDS, wanted)[kind]
+    """Whether each year is of one of these kinds."""
+    return np.int16(sum(1 << one for one in set(wanted))) >> kind & 1 == 1
 
 
 def is_listed(kind: Int[np.ndarray, " row"]) -> Bool[np.ndarray, " row"]:
+    """Whether the person is on the population register at the end of each year."""
     return kind <= RETURNED

@@ -22,6 +22,7 @@ RowInts = Int[np.ndarray, " row"]
 
 
 def register_mask(spec: Spec, names: Sequence[str]) -> int:
+    """The pattern that holds just these registers."""
     return sum(1 << spec.registers.index(name) for name in names)
 
 
@@ -75,9 +76,8 @@ class Panel:
     def _longest_absence(self) -> int:
         """The number of years abroad from which on no formula tells absences apart."""
         # Only what is seen of the absent, or an opening stock, can depend on the longest that fits the data.
-        whole = self.spec.first_year == "stock" or YEARS_ABROAD in self.spec.formulas.get(
-            "false_positives", ""
-        )
+        is_seen = YEARS_ABROAD in self.spec.formulas.get("false_positives", "")
+        whole = is_seen or self.spec.first_year == "stock"
         years, longest = np.arange(1.0, np.clip(len(self.times) - 2 + whole, 1, MAX_YEARS_ABROAD) + 1), 1
         for factor in self.spec.factors():
             if list(map(name_key, factor.variables)) == [name_key(YEARS_ABROAD)]:
@@ -152,7 +152,9 @@ class Panel:
             if (key := name_key(name)) in registers:
                 return (pattern >> registers[key] & 1).astype(np.int8)
             if key == name_key("newly_listed"):
-                return (first | (kind == kinds.RETURNED)).astype(np.int8)
+                # With a formula of its own, the year of a return needs no other.
+                is_back = (kind == kinds.RETURNED) & ("returning" not in self.spec.formulas)
+                return (first | is_back).astype(np.int8)
             if key == name_key("years_silent"):
                 return silent_years(pattern, kind, first)
             return variable_at(self.spec, self.covariates, row, year, entry, name)

@@ -20,6 +20,7 @@ from popest_jax.tables import Table
 
 
 def read_panel(table: Table, spec: Spec, factors: list[Factor], leave_out: bool) -> Reading:
+    """The checked panel, with the columns of `factors`. `leave_out` drops people who break a rule."""
     notes: list[str] = []
     rows, ids, times = read_rows(table, spec, factors, notes)
     columns, count = checks.column_roles(table, spec, factors), len(rows)

@@ -68,7 +68,7 @@ def read_rows(
 ) -> tuple[Rows, pd.Index, range]:
     """The rows, the people's ids and the years."""
     for name in (spec.id or "id", spec.time or "year", *spec.registers, *spec.events.values()):
-        if table.missing(name).all():
+        if table.take(np.arange(1)).missing(name).all() and table.missing(name).all():
             raise InputError(
                 f"{table.name}: column {table.column(name)!r} is empty in every row. Fill it in, with 0 for "
                 "no, or take it out of the spec."
@@ -181,8 +181,7 @@ def _read_times(table: Table, spec: Spec, person: RowInts) -> tuple[Int[np.ndarr
 
 
 def _refuse_thin_ends(table: Table, name: str, time: RowInts, times: range) -> None:
-    """Everyone is followed to the last year, so a few stray rows there would make all the others look
-    absent."""
+    """Everyone is followed to the last year, so stray rows there would make all the others look absent."""
     rows = np.bincount(time)
     first, last = np.flatnonzero(rows >= _THIN_START * rows.max())[[0, -1]]
     # A register may grow from a small start, but not jump from a handful of rows.

@@ -21,18 +21,19 @@ class Listing(NamedTuple):
     broken: dict[str, RowMask]
 
 
-def previous(values: RowMask, first: RowMask, at_entry: bool) -> RowMask:
+def _previous(values: RowMask, first: RowMask, at_entry: bool) -> RowMask:
     return np.where(first, at_entry, np.roll(values, 1))
 
 
 def follow_listing(rows: Rows, spec: Spec, in_stock: RowMask) -> Listing:
+    """Follow each person on and off the register, by their recorded events."""
     first = rows.first
     died, emigrated, returned = (rows.event(name) for name in ("death", "emigration", "reimmigration"))
     left = emigrated | rows.event("struck_off")
-    after_death = previous(carried(died, died | first), first, False)
+    after_death = _previous(carried(died, died | first), first, False)
     # Leaving and returning within one year cancel, in whichever order they came.
     listed = carried(~died & (returned | ~left), first | died | (left != returned))
-    was_listed = previous(listed, first, True)
+    was_listed = _previous(listed, first, True)
     broken = {
         "a return without an emigration": returned
         & ~left

@@ -248,6 +248,7 @@ SpecLike = Spec | Mapping[str, Any] | files.PathLike
 
 
 def as_spec(spec: SpecLike, **defaults: Any) -> Spec:
+    """A spec from a dict or a TOML file. `defaults` are for keys that those lack."""
     if isinstance(spec, Spec):
         return spec
     if isinstance(spec, Mapping):

@@ -13,6 +13,8 @@ from popest_jax.errors import InputError
 from popest_jax.formulas.parsing import Factor, Values, lagged
 from popest_jax.register.data.spec import Spec
 
+_BINS = 14
+
 StepInts = Int[np.ndarray, " step"]
 StepMask = Bool[np.ndarray, " step"]
 Columns = Mapping[str, Shaped[np.ndarray, " step"]]
@@ -48,8 +50,7 @@ class Steps:
         return len(self.person)
 
     def value(self, name: str, year_before: bool = False) -> Values:
-        """A variable, or lag(x), which is 0 in a first step. Values of the `year_before` are lagged
-        already."""
+        """A variable, or lag(x), which is 0 in a first step. The `year_before` is lagged already."""
         if (inner := lagged(name)) is None:
             return self.variable(name)
         values = self.variable(inner)
@@ -57,11 +58,18 @@ class Steps:
             raise InputError(f"{name} needs numbers, and {inner!r} holds text.")
         return values if year_before else np.roll(values, 1) * ~self.first
 
-    def profiles(self, factors: Sequence[Factor], *, year_before: bool = False) -> Profiles:
+    def profiles(
+        self, factors: Sequence[Factor], *, year_before: bool = False, rounded: bool = False
+    ) -> Profiles:
+        """The distinct values of these factors, in each step's own year or in the `year_before`.
+
+        Args:
+            rounded: a factor with many numbers keeps only a few, which serves to start a search.
+        """
+        read = partial(self.value, year_before=year_before)
         unique = {factor.label: factor for factor in factors}
         values = {
-            label: factor.evaluate(partial(self.value, year_before=year_before))
-            for label, factor in unique.items()
+            label: _rounded(one, read) if rounded else one.evaluate(read) for label, one in unique.items()
         }
         codes, examples = distinct_rows(len(self), values.values())
         if year_before:
@@ -74,6 +82,22 @@ class Steps:
             },
             len(examples),
         )
+
+
+def _rounded(factor: Factor, read: Callable[[str], Values]) -> Values:
+    """Its variables are rounded, not its values, so that x and I(x ** 2) stay in step."""
+
+    def binned(name: str) -> Values:
+        if isinstance(numbers := read(name), pd.Categorical) or len(pd.unique(numbers)) <= _BINS:
+            return numbers
+        bins = np.digitize(numbers, np.nanquantile(numbers, np.arange(1, _BINS) / _BINS))
+        return pd.Series(numbers).groupby(bins).transform("mean").to_numpy()
+
+    exact = factor.evaluate(read)
+    if isinstance(exact, pd.Categorical) or len(pd.unique(exact)) <= _BINS:
+        return exact
+    values = np.asarray(factor.evaluate(binned))
+    return np.where(np.isfinite(values), values, exact)
 
 
 class People(Protocol):

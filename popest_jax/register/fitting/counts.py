@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from popest_jax.errors import EstimationError, first_few
 from popest_jax.formulas.parsing import Factor
+from popest_jax.inference.partitioned import at_points
 from popest_jax.inference.spread import central_quantiles
 from popest_jax.inference.wald import normal_quantile
 from popest_jax.progress import progress
@@ -49,6 +50,7 @@ class Totals(NamedTuple):
 
 
 def totals(prepared: Prepared, params: Vector, job: Job, ids: pd.Index | None = None) -> Totals:
+    """Smooth everyone at `params` and add up. With the `ids`, also write the file of --decode."""
     people = prepared.people
     assert isinstance(people, Panel)
     summarise = partial(
@@ -71,16 +73,14 @@ def _summary(
     breakdowns: Sequence[Factor], patterns: np.ndarray, population: int, part: Smoothed
 ) -> tuple[list[Row], pd.DataFrame, np.ndarray, linkage.Cohorts]:
     encoded, wanted = part.encoded, _SAMPLED_IN_DOUBT * len(part.people.counts) / population
-    groups, hidden = (
-        tallies.groups_of(encoded.steps, breakdowns),
-        tallies.hidden_probabilities(encoded, part.posterior),
-    )
+    groups = tallies.groups_of(encoded.steps, breakdowns)
+    hidden = tallies.hidden_probabilities(encoded, part.posterior)
     tally = tallies.tally(part.people.spec, part.model, encoded, groups, hidden)
     return (
         list(expected.register_rows(part, patterns)),
         tally,
         tallies.sampling_chances(encoded, groups, hidden, wanted),
-        linkage.cohorts(encoded, hidden[:, 0], len(part.people.times)),
+        linkage.cohorts(encoded, part.model, hidden[:, 0], len(part.people.times)),
     )
 
 
@@ -96,10 +96,8 @@ def _changes(
         _FEWEST_DRAWS, _DRAWN_STEPS // int(people.lengths[chosen].sum() * len(structure.model.classes) ** 0.5)
     )
     kept = np.unique(np.linspace(0, len(model.draws) - 1, min(affordable, len(model.draws))).astype(int))
-    points, pieces = (
-        shrinkage.drawn_points(dataclasses.replace(model, draws=model.draws[kept]), job.options.seed),
-        [],
-    )
+    points = shrinkage.drawn_points(dataclasses.replace(model, draws=model.draws[kept]), job.options.seed)
+    pieces = []
     for some in np.array_split(chosen, -(-people.lengths[chosen].sum() // prepared.chunk_steps)):
         encoded = encode(people.take(some), structure.statement)
         groups = tallies.groups_of(encoded.steps, job.outputs.breakdowns)
@@ -116,7 +114,9 @@ def _changes(
             data, padded = stack([chunk], sizes), jax.tree.map(lambda leaf: pad(leaf, doubtful), places)
             for first in firsts:
                 draws = points[first : first + _DRAWS_PER_TASK]
-                yield partial(tallies.hidden_counts, structure.model, draws, data, padded, groups=groups)
+                yield partial(
+                    at_points, tallies.hidden_counts, groups, draws, (structure.model, data, padded)
+                )
 
     counts = np.zeros(
         (len(points), len(found.tally), len(HIDDEN)), np.float32 if len(found.tally) > 10_000 else float

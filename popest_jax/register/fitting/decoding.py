@@ -37,6 +37,8 @@ class Smoothed(NamedTuple):
 
 
 class Pass(NamedTuple, Generic[Summary]):
+    """The log-likelihood of everyone, and the summary of each partition."""
+
     log_likelihood: float
     summaries: list[Summary]
 

@@ -53,11 +53,10 @@ def _chances(
 
 
 def register_rows(part: Smoothed, shown: Int[np.ndarray, " pattern"]) -> Iterator[Row]:
+    """The observed and expected events, registers and `shown` patterns of one partition."""
     spec, steps = part.people.spec, part.encoded.steps
-    ahead, running = (
-        forecast(part.encoded, part.posterior, part.people.counts),
-        running_registers(spec, part.people.times),
-    )
+    ahead = forecast(part.encoded, part.posterior, part.people.counts)
+    running = running_registers(spec, part.people.times)
     events = {"kind": np.array([kind for kind, _ in _EVENTS.values()]), "first": np.zeros(len(_EVENTS), bool)}
     for number, registers in enumerate(np.unique(running)):
         patterns = np.resize(shown, _MOST_PATTERNS) & registers
@@ -71,15 +70,11 @@ def register_rows(part: Smoothed, shown: Int[np.ndarray, " pattern"]) -> Iterato
 
 
 def _event_rows(part: Smoothed, ahead: Forecast, moves: np.ndarray) -> Iterator[Row]:
-    steps, years, profile = (
-        part.encoded.steps,
-        len(part.people.times),
-        part.encoded.moving.of_step[ahead.step],
-    )
-    kind, before = (
-        steps.events["kind"],
-        ahead.before if moves.shape[3] > 1 else np.einsum("gsc->gs", ahead.before)[..., None],
-    )
+    steps = part.encoded.steps
+    years = len(part.people.times)
+    profile = part.encoded.moving.of_step[ahead.step]
+    kind = steps.events["kind"]
+    before = ahead.before if moves.shape[3] > 1 else np.einsum("gsc->gs", ahead.before)[..., None]
     for event in part.people.spec.events:
         own, possible = _EVENTS[event]
         chance = np.einsum("gsc,gsc->g", before, moves[profile, list(_EVENTS).index(event)])

@@ -26,8 +26,7 @@ _NUDGE = 0.01
 
 
 class Shrunk(NamedTuple):
-    """The effects of one (1 | x) in all formulas: their `spread` between levels, and each level's
-    `covariance`."""
+    """The effects of one (1 | x): their `spread` between levels, and each level's `covariance`."""
 
     group: str
     spread: Float[np.ndarray, "effect effect"]
@@ -80,6 +79,7 @@ ModelLike = FittedModel | Result | files.PathLike
 
 
 def as_model(model: ModelLike) -> FittedModel:
+    """The fitted model in a result, or in a saved file."""
     found = model.fitted if isinstance(model, Result) else model
     if isinstance(found, FittedModel):
         return found

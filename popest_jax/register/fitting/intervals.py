@@ -1,32 +1,28 @@
 """The uncertainty of the coefficients: by resampling, from the curvature, or from the posterior."""
 
 import dataclasses
-from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Bool
 
 from popest_jax.errors import first_few
 from popest_jax.inference import blb
 from popest_jax.inference.checkpoints import Checkpoints
-from popest_jax.inference.partitioned import Partitioned, Sample, Scores
-from popest_jax.inference.rounds import Matrix, positive
+from popest_jax.inference.partitioned import Partitioned, Scores
+from popest_jax.inference.rounds import Matrix
 from popest_jax.inference.spread import Little, spread_of
 from popest_jax.inference.subsets import draw_subsets
 from popest_jax.inference.wald import Uncertainty, normal_quantile, uncertainty, wald_estimate
 from popest_jax.register.fitting.fitted import FittedModel
 from popest_jax.register.fitting.search import Maximum, influence_matrix
 from popest_jax.register.fitting.shrinkage import Mode, effect_names
-from popest_jax.register.models.base import Params
 from popest_jax.register.models.parameters import Structure, Vector
 from popest_jax.register.options import Options
 from popest_jax.register.solvers.partitions import Prepared
 from popest_jax.register.solvers.stretches import weighted_log_likelihood
 from popest_jax.results import Estimate
-from popest_jax.runtime import preferring_cpu
 
 if TYPE_CHECKING:
     from popest_jax.inference.nuts import Posterior
@@ -36,12 +32,11 @@ _KEPT_DRAWS = 500
 # Resampling cannot judge a coefficient when one person carries this share of its variance.
 _THIN_SHARE = 0.1
 _EDGE_LOGIT = 7.0
-PRIOR_SCALE = 2.5
-# Person-years from which one gradient at a time is quicker on a GPU than on a CPU core.
-_WORTH_AN_ACCELERATOR = 30_000
 
 
 class Inference(NamedTuple):
+    """The coefficients with their intervals, and the model with draws for those of other quantities."""
+
     model: FittedModel
     estimates: dict[str, Estimate]
     n_parameters: int
@@ -49,8 +44,7 @@ class Inference(NamedTuple):
     posterior: "Posterior | None" = None
 
     def with_effects(self, mode: Mode, level: float) -> "Inference":
-        """The draws take the shrunk effects as known. The coefficients' intervals gain what that leaves
-        out."""
+        """The draws take the shrunk effects as known, so the intervals gain what that leaves out."""
         to_user, estimates, notes = self.model.structure.to_user, dict(self.estimates), list(self.notes)
         given, marginal = (
             uncertainty(one).standard_errors(to_user) for one in (mode.information, mode.marginal)
@@ -97,8 +91,9 @@ class Inference(NamedTuple):
 def infer(
     prepared: Prepared, whole: Partitioned, found: Maximum, options: Options, checkpoints: Checkpoints
 ) -> Inference:
+    """The intervals that the options ask for, or Wald's where resampling cannot be trusted."""
     if options.method == "nuts":
-        return _from_posterior(prepared, found, options)
+        return _from_posterior(prepared, whole, found, options, checkpoints)
     structure, params = prepared.structure, found.optimum.params
     curvature = uncertainty(found.optimum.information)
     values, notes = structure.to_user @ params, []
@@ -111,7 +106,7 @@ def infer(
         littles = _resample(prepared, whole, found, scores, options, checkpoints)
         errors = curvature.standard_errors(structure.to_user)
         limits = spread_of(littles, structure.to_user, errors, options.level)
-        by_curvature = np.isnan(limits.lower) | _thin(scores)
+        by_curvature = np.isnan(limits.lower) | scores.resting_on_few(_THIN_SHARE)
         estimates = [
             Estimate(*map(float, (value, value + min(lower, 0), value + max(upper, 0), error)))
             for value, lower, upper, error in zip(values, *limits[:3], strict=True)
@@ -157,11 +152,6 @@ def _resample(
     return blb.little_bootstraps(weighted_log_likelihood, samples, *at, subsets=options.subsets, **shared)
 
 
-def _thin(scores: Scores) -> Bool[np.ndarray, " parameter"]:
-    variance = np.einsum("qp,qp->q", scores.influence @ scores.outer, scores.influence)
-    return scores.by_quantity > _THIN_SHARE * variance
-
-
 def _pooled(littles: list[Little], sound: Bool[np.ndarray, " subset"], params: Vector) -> np.ndarray:
     """Resample estimates from each trusted subset in turn, or none if such subsets are few."""
     if 2 * sound.sum() < len(sound):
@@ -189,9 +179,9 @@ def _named(structure: Structure, mask: Bool[np.ndarray, " parameter"]) -> str:
 
 def _resampling_notes(structure: Structure, littles: list[Little], replaced: np.ndarray) -> list[str]:
     failed = np.concatenate([np.isnan(little.deviations).any(axis=1) for little in littles])
-    notes = [f"{failed.sum():,} of {len(failed):,} resamples did not converge, and are left out."] * bool(
-        failed.any()
-    )
+    notes = []
+    if failed.any():
+        notes.append(f"{failed.sum():,} of {len(failed):,} resamples did not converge, and are left out.")
     if replaced.any():
         notes.append(
             f"Too few people bear on {_named(structure, replaced)} for resampling to be trusted, so those "
@@ -237,47 +227,20 @@ def _undetermined_notes(
     return notes
 
 
-def _log_posterior(params: Params, sample: Sample) -> Array:
-    return weighted_log_likelihood(params, sample.data, jnp.asarray(sample.weights)) - (params**2).sum() / (
-        2 * PRIOR_SCALE**2
-    )
-
-
-def _from_posterior(prepared: Prepared, found: Maximum, options: Options) -> Inference:
-    from popest_jax.inference import nuts
+def _from_posterior(
+    prepared: Prepared, whole: Partitioned, found: Maximum, options: Options, checkpoints: Checkpoints
+) -> Inference:
+    from popest_jax.register.fitting.posterior import sample_posterior
 
     structure, optimum = prepared.structure, found.optimum
-    assert options.chains and options.draws
-
-    def ordered(positions: np.ndarray) -> np.ndarray:
-        return structure.ordered(positions.reshape(-1, positions.shape[-1]), optimum.params)
-
-    def quantities(positions: np.ndarray) -> dict[str, np.ndarray]:
-        values = (ordered(positions) @ structure.to_user.T).T.reshape(-1, *positions.shape[:2])
-        return dict(zip(structure.names, values, strict=True))
-
-    information = positive(optimum.information, 1e-9)
-    covariance = np.linalg.inv(information + np.eye(len(information)) / PRIOR_SCALE**2)
-    # One Newton step from the maximum of the likelihood to that of the posterior.
-    start = covariance @ information @ optimum.params
-    sampling: dict[str, Any] = {"chains": options.chains, "draws": options.draws, "seed": options.seed}
-    with preferring_cpu() if prepared.people.lengths.sum() < _WORTH_AN_ACCELERATOR else nullcontext():
-        posterior = nuts.sample(
-            _log_posterior, prepared.everyone(), start, quantities, covariance=covariance, **sampling
-        )
-    draws = ordered(posterior.positions)
+    posterior = sample_posterior(prepared, whole, optimum, options, checkpoints)
+    draws = structure.ordered(posterior.positions.reshape(-1, len(optimum.params)), optimum.params)
     kept = draws[np.linspace(0, len(draws) - 1, min(len(draws), _KEPT_DRAWS)).astype(int)]
-    curvature = uncertainty(optimum.information)
-    notes = posterior.notes()
+    curvature, notes = uncertainty(optimum.information), posterior.notes()
     if (open_ := np.isnan(curvature.standard_errors(structure.to_user))).any():
         notes.append(
             f"The data alone do not determine {_named(structure, open_)}: their posterior rests on the prior."
         )
-    model = FittedModel(structure, np.median(draws, axis=0), kept, np.zeros((0, len(start))), "posterior")
-    return Inference(
-        model,
-        posterior.estimates(options.level),
-        count_parameters(structure, optimum.params, curvature),
-        notes,
-        posterior,
-    )
+    model = FittedModel(structure, np.median(draws, axis=0), kept, kept[:0], "posterior")
+    count = count_parameters(structure, optimum.params, curvature)
+    return Inference(model, posterior.estimates(options.level), count, notes, posterior)

@@ -5,6 +5,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from popest_jax.register.data.events import is_listed
+from popest_jax.register.models.base import Model
 from popest_jax.register.solvers.encoding import Encoded
 
 SHARES = (0.0, 0.005, 0.01, 0.02, 0.05)
@@ -13,11 +14,13 @@ SHARES = (0.0, 0.005, 0.01, 0.02, 0.05)
 Cohorts = Float[np.ndarray, "2 2 entry time"]
 
 
-def cohorts(encoded: Encoded, present: Float[np.ndarray, " doubtful"], years: int) -> Cohorts:
+def cohorts(encoded: Encoded, model: Model, present: Float[np.ndarray, " doubtful"], years: int) -> Cohorts:
+    """`present` is the chance of that in each step in doubt."""
     steps, doubtful = encoded.steps, encoded.packed.slot >= 0
     never = np.bincount(steps.person, steps.seen["pattern"]) == 0
     cell = (never * years + steps.time[steps.first])[steps.person] * years + steps.time
-    listed, absent = is_listed(steps.events["kind"]), (encoded.path.state != 0).astype(float)
+    listed = is_listed(steps.events["kind"])
+    absent = (np.array(model.states) != "present").astype(float)[encoded.path.state]
     absent[doubtful] = 1 - present
     return np.reshape(
         [np.bincount(cell, one, 2 * years**2) for one in (listed, listed * absent)], (2, 2, years, years)
@@ -25,8 +28,7 @@ def cohorts(encoded: Encoded, present: Float[np.ndarray, " doubtful"], years: in
 
 
 def never_linked(counts: Cohorts, population: pd.DataFrame, times: range) -> pd.DataFrame:
-    """Such people are among those who are never active, and are absent only as often as the rest of their
-    cohort."""
+    """Such people are among the never active, and are absent only as often as the rest of their cohort."""
     listed, absent = counts
     rate = absent.sum(axis=0) / np.maximum(listed.sum(axis=0), 1)
     never_active = np.diagonal(listed[1]) / np.maximum(np.diagonal(listed.sum(axis=0)), 1)

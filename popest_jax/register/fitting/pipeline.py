@@ -1,7 +1,7 @@
 """From a table of person-years to a result."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from popest_jax.errors import EstimationError, InputError
 from popest_jax.inference.checkpoints import Checkpoints, digest
 from popest_jax.register.data.findings import Reading
-from popest_jax.register.data.panel import Panel
+from popest_jax.register.data.panel import NOT_FOUND, Panel
 from popest_jax.register.data.read_panel import read_panel
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.data.steps import People
@@ -21,7 +21,7 @@ from popest_jax.register.fitting.job import Fit, Job, Reader
 from popest_jax.register.fitting.selection import doubt
 from popest_jax.register.fitting.selection.breakdowns import breakdown_terms
 from popest_jax.register.fitting.selection.search import Choice, choose
-from popest_jax.register.fitting.selection.terms import with_terms
+from popest_jax.register.fitting.selection.terms import returner_terms, with_terms
 from popest_jax.register.fitting.tallies import groups_of
 from popest_jax.register.models.base import Model
 from popest_jax.register.models.register import RegisterModel
@@ -45,12 +45,14 @@ class Report(NamedTuple):
 
 
 def reader(model: Model) -> Reader:
+    """What reads a table for this model."""
     if not isinstance(model, RegisterModel):
         raise InputError("A model of person-years must be a subclass of register.RegisterModel.")
     return read_panel
 
 
 def fit(job: Job, candidates: Sequence[tuple[Model, Spec]]) -> Result:
+    """Read the panel, choose what the spec leaves unsaid, fit, count and report."""
     if len(candidates) > 1:
         raise InputError("Several specs are compared only for capture histories. Give --spec once.")
     ((model, spec),) = candidates
@@ -68,6 +70,7 @@ def fit(job: Job, candidates: Sequence[tuple[Model, Spec]]) -> Result:
 
 
 def apply(job: Job, fitted: FittedModel) -> Result:
+    """Read the panel, and count and report under a model that was fitted before."""
     model, spec = fitted.structure.statement, dataclasses.replace(fitted.spec, years=None)
     reading = job.read(reader(model), spec, covariates_of(model, spec))
     if reading.people.traits["removes_at_once"] and "struck_off_at_once" not in fitted.structure.positions:
@@ -91,19 +94,34 @@ def _fit_chosen(job: Job, reading: Reading, model: Model, checkpoints: Checkpoin
     fixed, shrunk = breakdown_terms(panel, model, job.outputs.breakdowns)
     choice = choose(panel.under(with_terms(written, fixed)), model, job, checkpoints)
 
-    def attempt(choice: Choice, left: int) -> tuple[Fit, Report]:
-        spec = with_terms(choice.specs[0], shrunk)
+    failure = None
+    for spec, own_choice in _fallbacks(choice):
+        spec = with_terms(spec, shrunk)
         own = checkpoints if spec == written.as_written() else checkpoints.within(digest(spec.to_dict()))
         try:
-            return _fit_spec(job, reading, model, spec, own, choice)
-        except EstimationError:
-            if not left or (simpler := choice.simpler(plainest=left == 1)) is None:
-                raise
-        fitted, report = attempt(simpler, left - 1)
-        report.notes.append("A model that fits better was passed over, since the data do not determine it.")
+            fitted, report = _fit_spec(job, reading, model, spec, own, own_choice)
+        except EstimationError as error:
+            failure = error
+            continue
+        if failure:
+            report.notes.append(
+                "A model that fits better was passed over, since the data do not determine it."
+            )
         return fitted, report
+    assert failure
+    raise failure
 
-    return attempt(choice, _ATTEMPTS)
+
+def _fallbacks(choice: Choice) -> Iterator[tuple[Spec, Choice]]:
+    """The chosen spec, and then simpler ones, for data that do not determine it."""
+    if returners := returner_terms(choice.specs[0]):
+        yield with_terms(choice.specs[0], returners), choice
+    yield choice.specs[0], choice
+    for attempt in range(1, _ATTEMPTS + 1):
+        if (simpler := choice.simpler(plainest=attempt == _ATTEMPTS)) is None:
+            return
+        choice = simpler
+        yield choice.specs[0], choice
 
 
 def _fit_spec(
@@ -126,7 +144,10 @@ def _fit_spec(
     fitted = job.fit(_checked(job, prepared), checkpoints)
     prepared, found = fitted.prepared, fitted.inference.model
     totals = counts.totals(prepared, found.params, job, reading.ids if fitted.is_sound else None)
-    weighed = choice and doubt.doubt_of(choice, totals.tally, totals.goodness, len(prepared.people.counts))
+    panel = reading.people
+    assert isinstance(panel, Panel)
+    surveyed = int(np.count_nonzero(panel.known == NOT_FOUND))
+    weighed = choice and doubt.doubt_of(choice, totals.tally, totals.goodness, len(panel.counts), surveyed)
     found = dataclasses.replace(found, doubt=weighed.ratios if weighed else None)
     try:
         report = _report(job, prepared, reading, found, totals)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from popest_jax.inference.checkpoints import Arrays, Checkpoints
-from popest_jax.inference.partitioned import Partitioned, Sample, Scores
+from popest_jax.inference.partitioned import Partitioned, Sample, Scores, curvature_along
 from popest_jax.inference.rounds import (
     FOR_HESSIAN,
     FOR_SCORES,
@@ -30,6 +30,8 @@ from popest_jax.register.solvers.partitions import Prepared
 from popest_jax.register.solvers.stretches import weighted_log_likelihood
 
 _SUBSAMPLE_STEPS = 2**17
+# Profiles of covariates from which rounding them saves more than compiling another program costs.
+_WORTH_ROUNDING = 2**14
 # Steps times parameters up to which minus the Hessian takes only seconds.
 _HESSIAN_WORK = 6e7
 # The starts are held by a weak prior, since a subsample can drive a rare probability to 0, where it would
@@ -67,15 +69,14 @@ def influence_matrix(structure: Structure, information: Matrix) -> Matrix:
 
 
 def estimate(prepared: Prepared, whole: Partitioned, options: Options, checkpoints: Checkpoints) -> Maximum:
+    """Maximise the likelihood of `whole`, under any prior and with any shrunk effects of the spec."""
     structure, steps = prepared.structure, int(prepared.people.lengths.sum())
     exact = options.needs_hessian or steps * len(structure.names) <= _HESSIAN_WORK
     starts, seed = options.starts or structure.default_starts(), options.seed
     start, rough, values = checkpoints.once("starts", partial(_best_start, prepared, whole, starts, seed))
-    centre, precision = (
-        _tying(structure) @ structure.starting_point(),
-        (structure.spec.prior_sd or np.inf) ** -2,
-    )
-    hold = partial(_penalised, centre=centre, precision=precision)
+    centre = _tying(structure) @ structure.starting_point()
+    precision = (structure.spec.prior_sd or np.inf) ** -2
+    hold = partial(penalised, centre=centre, precision=precision)
 
     def without_prior(optimum: Optimum) -> Optimum:
         """What the prior alone holds in place counts as undetermined."""
@@ -124,13 +125,12 @@ def _scores(prepared: Prepared, whole: Partitioned, params: Vector, influence: M
     """From some of the partitions, unless those show that a coefficient rests on a few people."""
     every = int(prepared.people.lengths.sum()) // _SCORED_STEPS
     if every > 1:
-        some = dataclasses.replace(whole, partitions=whole.partitions[::every]).scores(
-            params, influence, "exact"
-        )
-        variance = np.einsum("qp,qp->q", influence @ some.outer, influence)
-        if (some.by_quantity < _RARE_SHARE * variance).all() and not uncertainty(
-            some.outer, largest_error=3
-        ).flat.size:
+        fewer = dataclasses.replace(whole, partitions=whole.partitions[::every])
+        some = fewer.scores(params, influence, "exact")
+        if (
+            not some.resting_on_few(_RARE_SHARE).any()
+            and not uncertainty(some.outer, largest_error=3).flat.size
+        ):
             counts = prepared.people.counts
             share = sum(counts[members].sum() for members in prepared.members[::every]) / counts.sum()
             by_unit = [np.zeros_like(part.weights) for part in prepared.partitions]
@@ -139,37 +139,35 @@ def _scores(prepared: Prepared, whole: Partitioned, params: Vector, influence: M
 
 
 def _subsample(prepared: Prepared, seed: int) -> list[Sample]:
-    """In two partitions, so that a second core has work."""
+    """In two partitions, so that a second core has work, and with continuous covariates rounded."""
     people = prepared.people
     order = np.random.default_rng([seed, 4]).permutation(len(people.counts))
     chosen = np.sort(order[: np.searchsorted(np.cumsum(people.lengths[order]), _SUBSAMPLE_STEPS) + 1])
-    return prepared.samples([(half, people.counts[half]) for half in np.array_split(chosen, 2)])
+    return prepared.samples([(half, people.counts[half]) for half in np.array_split(chosen, 2)], rounded=True)
 
 
 def _best_start(prepared: Prepared, whole: Partitioned, starts: int, seed: int) -> Arrays:
     """The best point, a rough information matrix of the full data there, and every start's value."""
     structure, workers = prepared.structure, whole.workers
-    is_whole = prepared.people.lengths.sum() <= _SUBSAMPLE_STEPS
+    is_whole = prepared.people.lengths.sum() <= _SUBSAMPLE_STEPS and prepared.profiles < _WORTH_ROUNDING
     samples = prepared.partitions if is_whole else _subsample(prepared, seed)
     part = whole if is_whole else Partitioned(weighted_log_likelihood, workers.share(samples), workers)
     centre = _tying(structure) @ structure.starting_point()
     prior = _PRIOR_PRECISION * np.eye(len(centre))
 
     def curvature(params: Vector) -> Matrix:
-        return positive(part.information(params, "forward"), _PRIOR_PRECISION) + prior
+        """Rough, so from the first sample alone. Two cores share its rows."""
+        task = partial(curvature_along, weighted_log_likelihood, params, sample=samples[0])
+        rows = np.vstack(list(workers.map(task, np.array_split(np.eye(len(params)), 2))))
+        return positive(rows * len(samples), _PRIOR_PRECISION) + prior
 
-    with progress("Starts", starts + 1) as advance:
+    with progress("Starts") as advance:
         # Classes that start apart from a poor fit soon leave one of them empty, so they first move as one.
         tie = _tying(structure)
-        tied = partial(_through, _penalised(part.value_and_gradient, centre), tie)
-        first = tie @ climb(tied, centre, curvature(centre), 1e-2, 25)[0]
-        hessian = part.information(first, "forward")
-        information = positive(hessian, _PRIOR_PRECISION) + prior
-        first = tie @ climb(tied, first, information, 1e-2, 40)[0]
-        points = _starting_points(structure, first, hessian, starts, seed)
-        if structure.spec.class_count > 1:
-            information = curvature(points[0])
-        advance(1)
+        tied = partial(_through, penalised(part.value_and_gradient, centre), tie)
+        first = tie @ climb(tied, centre, curvature(centre), 1e-2, 60)[0]
+        points = _starting_points(structure, first, samples[0], starts, seed)
+        information = curvature(points[0])
         found = []
         for result in workers.run(
             partial(_from_start, samples, centre, information, is_whole, point) for point in points
@@ -181,7 +179,7 @@ def _best_start(prepared: Prepared, whole: Partitioned, starts: int, seed: int) 
     best = found[int(np.argmax(values > values.max() - 1e-3))][0]
     best = structure.ordered(best[None], best)[0]
     share = sum(np.sum(sample.weights) for sample in samples) / prepared.people.counts.sum()
-    return best, curvature(best) / share, values
+    return best, (positive(part.information(best, "forward"), _PRIOR_PRECISION) + prior) / share, values
 
 
 def _tying(structure: Structure) -> Matrix:
@@ -199,7 +197,7 @@ def _through(objective: Objective, projection: Matrix, params: Vector) -> tuple[
 
 
 def _starting_points(
-    structure: Structure, tied: Vector, hessian: Matrix, count: int, seed: int
+    structure: Structure, tied: Vector, sample: Sample, count: int, seed: int
 ) -> list[Vector]:
     """First the classes part along the direction that gains most. Later starts part them at random, and move
     the intercepts of what cannot be seen directly."""
@@ -209,8 +207,9 @@ def _starting_points(
         places = structure.class_intercepts()
         places = places[:, places[0] != places[1]]
         moved = np.setdiff1d(moved, places)
-        within, between = hessian[np.ix_(places[0], places[0])], hessian[np.ix_(places[0], places[1])]
-        direction = np.linalg.eigh(within - (between + between.T) / 2)[1][:, 0]
+        rows = curvature_along(weighted_log_likelihood, tied, np.eye(len(tied))[places[0]], sample)
+        parting = rows[:, places[0]] - rows[:, places[1]]
+        direction = np.linalg.eigh(parting + parting.T)[1][:, 0]
         direction /= direction[np.abs(direction).argmax()]
         offsets = rng.normal(0, 1, (count, *places.shape))
         offsets[0] = np.linspace(-1, 1, classes)[:, None] * direction
@@ -224,12 +223,13 @@ def _starting_points(
     return list(points)
 
 
-def _penalised(objective: Objective, centre: Vector, precision: float = _PRIOR_PRECISION) -> Objective:
+def penalised(objective: Objective, centre: Vector, precision: float = _PRIOR_PRECISION) -> Objective:
+    """The objective under a normal prior around `centre`."""
+
     def held(params: Vector) -> tuple[float, Vector]:
         value, gradient = objective(params)
-        away = np.pad(
-            params[: len(centre)] - centre, (0, len(params) - len(centre))
-        )  # Shrunk effects may follow.
+        away = np.zeros_like(params)  # Shrunk effects may follow the coefficients.
+        away[: len(centre)] = params[: len(centre)] - centre
         return value - precision * float(away @ away) / 2, gradient - precision * away
 
     return held
@@ -239,7 +239,7 @@ def _from_start(
     samples: list[Sample], centre: Vector, information: Matrix, is_whole: bool, start: Vector
 ) -> Arrays:
     whole = Partitioned(weighted_log_likelihood, jax.device_put(samples), IN_PLACE)
-    params, value, _ = climb(_penalised(whole.value_and_gradient, centre), start, information, 1e-4, 300)
+    params, value, _ = climb(penalised(whole.value_and_gradient, centre), start, information, 1e-4, 300)
     if is_whole:
         # Optima are ranked by the likelihood itself, but the fit goes on from the point that the prior held.
         value = climb(whole.value_and_gradient, params, information, 1e-4, 100)[1]

@@ -74,6 +74,7 @@ def effect_names(structure: Structure, group: str) -> list[str]:
 
 
 def flat_effects(structure: Structure) -> Vector:
+    """All shrunk effects as one vector, in the order of `places_of`."""
     return np.concatenate(
         [np.zeros(0), *(np.ravel(one) for _, one in sorted(structure.model.effects.items()))]
     )
@@ -132,14 +133,13 @@ def joint_mode(
     marginal, covariances = information, []
     for own, block, spread in zip(places.values(), blocks, spreads, strict=True):
         covariances.append(np.linalg.inv(block + np.linalg.inv(spread)))
-        cross = np.einsum("pla,lab->plb", rows[:, own], np.linalg.cholesky(covariances[-1])).reshape(
-            count, -1
-        )
-        marginal = marginal - cross @ cross.T
+        cross = np.einsum("pla,lab->plb", rows[:, own], np.linalg.cholesky(covariances[-1]))
+        marginal = marginal - np.tensordot(cross, cross, ((1, 2), (1, 2)))
     return point, information, marginal, value, converged, *spreads, *covariances
 
 
 def as_mode(prepared: Prepared, arrays: Arrays) -> Mode:
+    """What `joint_mode` returned, with the data under those effects."""
     point, information, marginal, value, converged, *matrices = arrays
     structure, count = prepared.structure, len(information)
     padded = jax.device_get(ravel_pytree(structure.model.effects)[1](point[count:]))
@@ -168,9 +168,8 @@ def _spread(blocks: Blocks, slopes: Float[np.ndarray, "level effect"], spread: n
         covariance = np.linalg.inv(blocks + np.linalg.inv(spread))
         means = np.einsum("lab,lb->la", covariance, slopes)
         # The intercept takes up one level's worth, which the imaginary level gives back.
-        spread = (kept * (means.T @ means) + covariance.sum(axis=0) + _PRIOR_SD**2 * np.eye(size)) / (
-            levels + 0.5
-        )
+        squares = kept * (means.T @ means) + covariance.sum(axis=0) + _PRIOR_SD**2 * np.eye(size)
+        spread = squares / (levels + 0.5)
     return spread
 
 
@@ -218,10 +217,8 @@ def effects_table(model: FittedModel, level: float) -> dict[str, pd.DataFrame]:
     for group, _, covariance in model.shrunk:
         levels = next(basis.groups[group] for basis in structure.bases.values() if group in basis.groups)
         keys = [[group.removeprefix("(1 | ").removesuffix(")")], levels, effect_names(structure, group)]
-        estimate, reach = (
-            point[places[group]].ravel(),
-            normal_quantile(level) * np.einsum("laa->la", covariance).ravel() ** 0.5,
-        )
+        estimate = point[places[group]].ravel()
+        reach = normal_quantile(level) * np.einsum("laa->la", covariance).ravel() ** 0.5
         figures = {"estimate": estimate, "lower": estimate - reach, "upper": estimate + reach}
         frames.append(
             pd.DataFrame(figures, pd.MultiIndex.from_product(keys, names=["covariate", "level", "formula"]))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from popest_jax.errors import InputError
 from popest_jax.formulas.parsing import Factor, as_levels
@@ -16,7 +16,7 @@ from popest_jax.register.data import events as kinds
 from popest_jax.register.data.events import among, is_listed
 from popest_jax.register.data.spec import Spec
 from popest_jax.register.data.steps import Steps, distinct
-from popest_jax.register.models.base import Model, Params
+from popest_jax.register.models.base import Model, Params, total
 from popest_jax.register.report.tables import HIDDEN
 from popest_jax.register.solvers.encoding import Encoded
 from popest_jax.register.solvers.states import Moves, Posterior, over_classes, posterior
@@ -54,6 +54,7 @@ class Places(NamedTuple):
 
 
 def groups_of(steps: Steps, factors: Sequence[Factor]) -> Groups:
+    """Each year for everyone, and for each level of each of these factors."""
     frames, columns = [], []
     for number, factor in enumerate([None, *factors]):
         if factor is None:
@@ -83,16 +84,20 @@ def _levels(factor: Factor, steps: Steps) -> tuple[pd.Categorical, np.ndarray]:
     )
 
 
-def hidden_masks(encoded: Encoded) -> Float[np.ndarray, "doubtful hidden"]:
+def _is_silent(kind: Int[np.ndarray, " step"]) -> Bool[np.ndarray, " step"]:
     """A change of state is an unrecorded flow only in a listed person's year without the matching event."""
-    silent = among(encoded.steps.events["kind"][encoded.packed.slot >= 0], kinds.LISTED, kinds.STRUCK_OFF)
+    return among(kind, kinds.LISTED, kinds.STRUCK_OFF)
+
+
+def _hidden_masks(encoded: Encoded) -> Float[np.ndarray, "doubtful hidden"]:
+    silent = _is_silent(encoded.steps.events["kind"][encoded.packed.slot >= 0])
     return np.stack([np.ones_like(silent), silent, silent, silent], axis=1).astype(float)
 
 
 def hidden_probabilities(encoded: Encoded, found: Posterior) -> Float[np.ndarray, "doubtful hidden"]:
-    return over_classes(encoded, found, found.moved, encoded.packed.slot >= 0).clip(0, 1) * hidden_masks(
-        encoded
-    )
+    """The chance that each step in doubt counts towards each of `HIDDEN`."""
+    chances = over_classes(encoded, found, found.moved, encoded.packed.slot >= 0)
+    return chances.clip(0, 1) * _hidden_masks(encoded)
 
 
 def tally(
@@ -113,17 +118,19 @@ def tally(
         "struck_off": kind == kinds.STRUCK_OFF,
     }
 
-    def total(rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    def by_group(rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
         return np.sum(
             [np.bincount(column[rows], weights, len(groups.index)) for column in groups.of_step.T], axis=0
         )
 
-    present = [state for state, name in enumerate(model.states) if name == "present"]
-    columns = {name: total(rows) for name, rows in recorded.items()}
-    for name, probability in zip(HIDDEN, hidden.T, strict=True):
-        columns[name] = total(doubtful, probability)
-        columns[f"{name}_variance"] = total(doubtful, probability * (1 - probability))
-    columns["present"] = columns["present"] + total(~doubtful & np.isin(encoded.path.state, present))
+    columns = {name: by_group(rows) for name, rows in recorded.items()}
+    before, after, silent = encoded.path.before, encoded.path.state, _is_silent(kind)
+    for name, probability, moves in zip(HIDDEN, hidden.T, counted_moves(model), strict=True):
+        counts = np.zeros((len(model.states),) * 2, bool)
+        counts[tuple(np.transpose(moves))] = True
+        sure = ~doubtful & (silent | (name == "present")) & counts[before, after]
+        columns[name] = by_group(doubtful, probability) + by_group(sure)
+        columns[f"{name}_variance"] = by_group(doubtful, probability * (1 - probability))
     return pd.DataFrame(columns, groups.index)
 
 
@@ -139,9 +146,7 @@ def sampling_chances(
     doubt, chances = (hidden * (1 - hidden)).sum(axis=1), np.zeros(len(encoded.steps))
     for breakdown, column in enumerate(groups.of_step[doubtful].T):
         share = doubt / np.maximum(np.bincount(column, doubt)[column], 1e-300)
-        levels = groups.index.get_level_values("level")[
-            groups.index.get_level_values("breakdown") == breakdown
-        ].nunique()
+        levels = groups.index.to_frame(index=False).query(f"breakdown == {breakdown}")["level"].nunique()
         fewer = np.clip(levels / 4, 5, 40) if breakdown else 1
         chances[doubtful] = np.maximum(chances[doubtful], share * wanted / fewer)
     by_person = np.maximum.reduceat(chances, np.flatnonzero(encoded.steps.first))
@@ -151,28 +156,19 @@ def sampling_chances(
 def places_of(
     encoded: Encoded, group: Int[np.ndarray, "step breakdown"], weights: Float[np.ndarray, " person"]
 ) -> Places:
+    """The steps in doubt, given each step's groups and each person's weight."""
     steps, rows = encoded.steps, encoded.packed.slot >= 0
-    masks = hidden_masks(encoded) * weights[steps.person[rows], None]
+    masks = _hidden_masks(encoded) * weights[steps.person[rows], None]
     return Places(encoded.packed.slot[rows], steps.person[rows], group[rows], masks)
 
 
-@jax.jit(static_argnames="groups")
-def _hidden_counts(
-    model: Model, params: Params, data: Data, places: Places, groups: int
+@jax.jit(static_argnums=0)
+def hidden_counts(
+    groups: int, params: Params, sample: tuple[Model, Data, Places]
 ) -> Float[Array, "group hidden"]:
     """The part of each hidden count that depends on the parameters, which the shrunk effects follow."""
+    model, data, places = sample
     found = posterior(*with_effects(model, params), data, counted_moves(model))
-    values = (take(found.moved, places.slot) * take(found.classes, places.person)[:, None]).sum(axis=2)
-    return (
-        jnp.zeros((groups, len(HIDDEN)), values.dtype)
-        .at[places.group]
-        .add((values * places.weights)[:, None])
-    )
-
-
-def hidden_counts(
-    model: Model, points: Float[np.ndarray, "point parameter"], data: Data, places: Places, groups: int
-) -> Float[np.ndarray, "point group hidden"]:
-    model, data, places = jax.device_put((model, data, places))
-    # Nothing is fetched until everything is queued, so a device never waits for the host.
-    return np.array(jax.device_get([_hidden_counts(model, one, data, places, groups) for one in points]))
+    values = total(take(found.moved, places.slot) * take(found.classes, places.person)[:, None])
+    blank = jnp.zeros((groups, len(HIDDEN)), values.dtype)
+    return blank.at[places.group].add((values * places.weights)[:, None])

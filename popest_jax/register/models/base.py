@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import equinox as eqx
@@ -18,6 +20,7 @@ from popest_jax.register.data.steps import StepMask, Steps
 
 # Finite, so that no derivative meets zero times infinity.
 LOG_ZERO = -1e30
+_FEW_TERMS = 20
 OWN_LAG = re.compile(rf"\blag\(\s*{OWN_REGISTER}\s*\)")
 
 Params = Float[Array, " parameter"]
@@ -34,8 +37,34 @@ def log(probability: ArrayLike) -> Array:
 
 
 def dot(left: ArrayLike, right: ArrayLike) -> Array:
+    """The product over the last axis of `left` and the first of `right`."""
     # An accelerator's default precision is too coarse for a likelihood.
     return jnp.tensordot(left, right, 1, precision="highest")
+
+
+def once(values: Array) -> Array:
+    """The same values, which the compiler may not work out again in each place that uses them."""
+    return jax.lax.optimization_barrier(values)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def total(values: Array, axis: int = -1) -> Array:
+    """`values.sum(axis)`. Written out, a few terms fuse with their neighbours, which a reduction does not."""
+    return _written_out(values, axis)
+
+
+def _written_out(values: Array, axis: int) -> Array:
+    if not 0 < values.shape[axis] <= _FEW_TERMS:
+        return values.sum(axis)
+    terms = (jax.lax.index_in_dim(values, place, axis, False) for place in range(values.shape[axis]))
+    return reduce(operator.add, terms)
+
+
+@total.defjvp
+def _total_jvp(axis: int, values: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
+    # Run backwards, a reduction is one broadcast, and a written-out sum is a pass for each term.
+    is_short = changes[0].shape[axis] <= 3
+    return total(values[0], axis), _written_out(changes[0], axis) if is_short else changes[0].sum(axis)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,6 +180,9 @@ class Model(eqx.Module):
         super().__init_subclass__(**options)
         cls.name = vars(cls).get("name", cls.__name__.lower())
 
+    def __hash__(self) -> int:
+        return id(self)  # Arrays have none, and `jax.jit(model.log_likelihood)` needs one.
+
     @property
     def states(self) -> tuple[str, ...]:
         """The names of the hidden states. Those that share a name are reported as one."""
@@ -173,7 +205,10 @@ class Model(eqx.Module):
         raise NotImplementedError
 
     def normalisers(self, logit: Logits) -> dict[str, Array]:
-        """Costly terms of `emission` that depend on the covariates alone. It finds them in `logit`."""
+        """Costly terms of `emission` that depend on the covariates alone, and on no `hidden` regression.
+
+        `emission` finds them in `logit`.
+        """
         return {}
 
     @property

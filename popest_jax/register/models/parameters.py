@@ -147,8 +147,7 @@ class Structure:
         return np.array(names, object).reshape(-1, *classes, *outputs.shape)
 
     def _own_lags(self, name: str) -> set[str]:
-        """The lags that stand in a formula only through lag(register), and so act on their own register
-        alone."""
+        """The lags that a formula has only through lag(register), which act on their own register alone."""
         text = self.spec.formulas.get(name, "~ 1")
         if not OWN_LAG.search(text):
             return set()

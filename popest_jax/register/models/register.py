@@ -13,7 +13,8 @@ of a factor on what class and level add, and that for `silence` adds to the log 
 A listed person abroad is on each false-positive register independently, and on no other. People who are never
 linked are on no register wherever they are.
 
-Where a formula depends on the years abroad, "abroad" is one state for each year.
+Where a formula depends on the years abroad, "abroad" is one state for each year. With a formula for
+`returning`, which adds to eta in the year of a return, recorded or not, that year is a state of its own.
 """
 
 from collections.abc import Callable, Mapping
@@ -43,7 +44,7 @@ from popest_jax.register.models.base import (
 )
 from popest_jax.register.models.patterns import PatternLogit, holds
 
-PRESENT, ABROAD, DEAD = 0, 1, -1
+PRESENT, ABROAD, JUST_RETURNED, DEAD = 0, 1, -2, -1
 # The values of z, close enough together to stand for a continuous distribution.
 LEVELS = np.linspace(-2.7, 2.7, 7)
 _WAS_LISTED = (kinds.LISTED, kinds.EMIGRATED, kinds.DIED, kinds.STRUCK_OFF)
@@ -97,7 +98,8 @@ class RegisterModel(Model):
 
     @property
     def states(self) -> tuple[str, ...]:
-        return ("present", *["abroad"] * self.longest_absence, "dead")
+        just_returned = ["present"] * ("returning" in self.spec.formulas)
+        return ("present", *["abroad"] * self.longest_absence, *just_returned, "dead")
 
     @property
     def levels(self) -> Float[np.ndarray, " level"]:
@@ -130,7 +132,7 @@ class RegisterModel(Model):
         found["registers"] = Regression(
             "emission", -0.5, outputs=spec.registers, by_class=by_class, bears_on=scored, hidden=False
         )
-        for name, outputs in (("spread", spec.registers), ("silence", "")):
+        for name, outputs in (("spread", spec.registers), ("returning", spec.registers), ("silence", "")):
             if name in spec.formulas:
                 found[name] = Regression(
                     "emission", outputs=outputs, bears_on=scored, shown_with="registers", hidden=False
@@ -192,39 +194,48 @@ class RegisterModel(Model):
             (PRESENT, DEAD): (1 - s) * died,
             (DEAD, DEAD): record[-1],
         }
+        back = JUST_RETURNED if "returning" in self.spec.formulas else PRESENT
+        moves |= {(back, after): moves[PRESENT, after] for after in (PRESENT, ABROAD, DEAD)}
         for year, abroad in enumerate(range(ABROAD, last + 1)):
-            moves[abroad, PRESENT] = s * r[year] * (listed | returned)
+            moves[abroad, back] = s * r[year] * (listed | returned)
             # In data that record no returns, staying unlisted is no evidence of staying away.
             moves[abroad, min(abroad + 1, last)] = s * (1 - r[year] * ~lost) * record[year]
             moves[abroad, DEAD] = (1 - s) * record[year]
         return moves
 
     def emission(self, logit: Logits, seen: Record) -> Mapping[int, ArrayLike]:
-        patterns, spec, silent = self.patterns(logit), self.spec, seen["pattern"] == 0
+        spec, present = self.spec, self._present_logits(logit)
+        logs = {state: self._present(own, seen) - logit[f"log Z {state}"] for state, own in present.items()}
+        abroad = jnp.broadcast_to(self._absent(logit, "false_positives", seen), self.longest_absence)
+        logs |= dict(enumerate(abroad, start=ABROAD))
+        logs[DEAD] = self._absent(logit, "false_positives_after_death", seen)
+        for state, value in logs.items():
+            if spec.never_linked:
+                linked = jnp.broadcast_to(value, len(self.classes) - 1)
+                value = jnp.append(linked, jnp.where(seen["pattern"] == 0, 0.0, LOG_ZERO))
+            value = jnp.where(seen["scored"], value, 0.0)
+            if spec.known_presence:
+                ruled_out = seen["known"] == (NOT_FOUND if state in present else FOUND)
+                value = jnp.where(ruled_out, LOG_ZERO, value)
+            logs[state] = value
+        return logs
+
+    def _present_logits(self, logit: Logits) -> dict[int, Logits]:
+        if "returning" not in logit:
+            return {PRESENT: logit}
+        return {PRESENT: logit, JUST_RETURNED: logit.shifted("registers", logit["returning"])}
+
+    def _present(self, logit: Logits, seen: Record) -> Float[Array, " class"]:
+        """The log of the pattern's weight."""
+        patterns, spec = self.patterns(logit), self.spec
         weight = patterns.log_weight(seen["pattern"])
         if spec.register_years:
             some = tuple(map(spec.registers.index, spec.register_years))
             weight += patterns.summed_over(seen["pattern"], seen["running"], some)
-        if "silence" in logit:
-            weight = jnp.where(
-                silent, _with_silence(weight, logit) if spec.register_years else logit["silence"], weight
-            )
-        abroad = jnp.broadcast_to(self._absent(logit, "false_positives", seen), self.longest_absence)
-        logs = {
-            PRESENT: weight - logit["log Z"],
-            DEAD: self._absent(logit, "false_positives_after_death", seen),
-        }
-        logs |= dict(enumerate(abroad, start=ABROAD))
-        for state, value in logs.items():
-            if spec.never_linked:
-                value = jnp.append(jnp.broadcast_to(value, len(weight)), jnp.where(silent, 0.0, LOG_ZERO))
-            value = jnp.where(seen["scored"], value, 0.0)
-            if spec.known_presence:
-                value = jnp.where(
-                    seen["known"] == (NOT_FOUND if state == PRESENT else FOUND), LOG_ZERO, value
-                )
-            logs[state] = value
-        return logs
+        if "silence" not in logit:
+            return weight
+        silent = _with_silence(weight, logit) if spec.register_years else logit["silence"]
+        return jnp.where(seen["pattern"] == 0, silent, weight)
 
     def _absent(self, logit: Logits, name: str, seen: Record) -> Array:
         if name not in logit:
@@ -243,7 +254,7 @@ class RegisterModel(Model):
         main, shifts = logit.common["registers"], logit.shifts["registers"]
         if "lambda" in logit:
             shifts = (shifts[:, None] + self.levels[:, None] * logit["lambda"]).reshape(-1, len(main))
-        spread = jnp.exp(logit["spread"]) if "spread" in logit else None
+        spread = jnp.exp(logit["spread"]) if "spread" in logit else 1.0
         paired = sorted(set(np.ravel(self.spec.pair_positions()).tolist()))
         return PatternLogit(
             main,
@@ -254,13 +265,18 @@ class RegisterModel(Model):
         )
 
     def normalisers(self, logit: Logits) -> dict[str, Array]:
-        return {"log Z": _with_silence(self.patterns(logit).log_normaliser(), logit)}
+        return {
+            f"log Z {state}": _with_silence(self.patterns(own).log_normaliser(), own)
+            for state, own in self._present_logits(logit).items()
+        }
 
     def on_each_register(self, logit: Logits) -> Mapping[int, Float[Array, "class register"]]:
         """The chance that a listed person is on each register, in each state."""
-        spec, patterns = self.spec, self.patterns(logit)
-        whole = patterns.log_normaliser()
-        found = {PRESENT: patterns.on_each_register() * jnp.exp(whole - _with_silence(whole, logit))[:, None]}
+        spec, found = self.spec, {}
+        for state, own in self._present_logits(logit).items():
+            patterns = self.patterns(own)
+            whole = patterns.log_normaliser()
+            found[state] = patterns.on_each_register() * jnp.exp(whole - _with_silence(whole, own))[:, None]
         places = np.equal.outer(np.array(spec.false_positives, str), np.array(spec.registers)).astype(float)
         if "false_positives" in logit:
             found |= dict(enumerate(dot(logit.probability("false_positives"), places), start=ABROAD))

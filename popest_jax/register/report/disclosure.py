@@ -45,9 +45,7 @@ class Disclosure:
         )
 
     def note(self) -> list[str]:
-        parts = [f"Counts below {self.min_cell} are withheld, with any that would give them away."] * bool(
-            self.min_cell
-        )
-        return parts + [
-            f"Counts are rounded to multiples of {self.round_to}, and shares follow from those."
-        ] * bool(self.round_to)
+        """What was done to the counts, in sentences for the result."""
+        withheld = f"Counts below {self.min_cell} are withheld, with any that would give them away."
+        rounded = f"Counts are rounded to multiples of {self.round_to}, and shares follow from those."
+        return [withheld] * bool(self.min_cell) + [rounded] * bool(self.round_to)

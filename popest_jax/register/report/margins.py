@@ -163,9 +163,8 @@ def _pattern_sums(rows: pd.DataFrame, first_free: int) -> tuple[list[Sums], list
     sums, rare = [], []
     for _, year in rows.groupby("time"):
         patterns = year[year["kind"] == "pattern"]
-        for name, observed, cell in year.loc[
-            year["kind"] == "register", ["name", "observed", "cell"]
-        ].to_numpy():
+        registers = year.loc[year["kind"] == "register", ["name", "observed", "cell"]]
+        for name, observed, cell in registers.to_numpy():
             holding = patterns[[f" + {name} + " in f" + {pattern} + " for pattern in patterns["name"]]]
             parts = list(holding["cell"])
             if _ANY_OTHER in set(patterns["name"]):

@@ -28,6 +28,7 @@ def _band(ax: "Axes", table: pd.DataFrame, name: str, label: str, scale: float =
 
 
 def overcoverage(ax: "Axes", population: pd.DataFrame) -> None:
+    """Yearly overcoverage, with its interval, beside the sign-of-life rule."""
     _band(ax, population, "overcoverage", "Model", 100)
     ax.plot(
         population["time"], 100 * population["signs_of_life_overcoverage"], "--", label="Sign-of-life rule"
@@ -38,6 +39,7 @@ def overcoverage(ax: "Axes", population: pd.DataFrame) -> None:
 
 
 def people(ax: "Axes", population: pd.DataFrame) -> None:
+    """The numbers registered and present in each year."""
     _band(ax, population, "present", "Present")
     ax.plot(population["time"], population["signs_of_life"], "--", label="With a sign of life")
     ax.plot(population["time"], population["registered"], label="Registered")
@@ -46,6 +48,7 @@ def people(ax: "Axes", population: pd.DataFrame) -> None:
 
 
 def flows(ax: "Axes", table: pd.DataFrame) -> None:
+    """The yearly exits, returns and deaths, recorded and not."""
     for panel, name in zip(panels(ax, 1, 3), ("exits", "returns", "deaths"), strict=True):
         _band(panel, table, f"unrecorded_{name}", "Unrecorded")
         panel.plot(table["time"], table[f"recorded_{name}"], label="Recorded")
@@ -100,6 +103,7 @@ def sorted_levels(ax: "Axes", table: pd.DataFrame) -> None:
 
 
 def breakdown(ax: "Axes", table: pd.DataFrame) -> None:
+    """Overcoverage by the levels of one covariate."""
     if table["level"].nunique() > _MOST_LINES:
         return sorted_levels(ax, table)
     for level, rows in table.groupby("level", sort=False):
@@ -109,6 +113,7 @@ def breakdown(ax: "Axes", table: pd.DataFrame) -> None:
 
 
 def goodness(ax: "Axes", table: pd.DataFrame, unit: str) -> None:
+    """The residuals of the goodness of fit."""
     for place, (kind, rows) in enumerate(table.groupby("kind")):
         shift = 0.15 * (place - (table["kind"].nunique() - 1) / 2)
         ax.plot(
@@ -125,6 +130,7 @@ def goodness(ax: "Axes", table: pd.DataFrame, unit: str) -> None:
 
 
 def plots_of(tables: Mapping[str, pd.DataFrame]) -> dict[str, Draw]:
+    """The plots that these tables allow, by name."""
     found: dict[str, Draw] = {
         "overcoverage": partial(overcoverage, population=tables["population"]),
         "population": partial(people, population=tables["population"]),

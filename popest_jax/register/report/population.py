@@ -77,10 +77,12 @@ def _about_choice(
 
 
 def estimate_in(row: Mapping[Any, Any], names: tuple[str, ...]) -> Estimate:
+    """The estimate and limits under these names in a table's row."""
     return Estimate(*(None if pd.isna(row[name]) else float(row[name]) for name in names))
 
 
 def headline(tables: Mapping[str, pd.DataFrame], level: float) -> str:
+    """The last year's count and overcoverage, in a sentence."""
     known = tables["population"].dropna(subset=["overcoverage"]).to_dict("records")
     if not known:
         return "No year has a count that can be published."
@@ -97,10 +99,10 @@ def headline(tables: Mapping[str, pd.DataFrame], level: float) -> str:
 
 
 def fit_notes(goodness: pd.DataFrame) -> list[str]:
+    """Notes on the largest misses in the goodness of fit."""
     notes = []
-    silent = goodness[
-        (goodness["kind"] == "register") & (goodness["observed"] == 0) & (goodness["expected"] > SURELY_SEEN)
-    ]
+    registers = goodness[goodness["kind"] == "register"]
+    silent = registers[(registers["observed"] == 0) & (registers["expected"] > SURELY_SEEN)]
     for name, rows in silent.groupby("name", sort=False):
         notes.append(
             f"Nobody is on {name!r} in {first_few(rows['time'], limit=12)}. If it did not run then, say so "

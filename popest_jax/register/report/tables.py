@@ -24,6 +24,7 @@ _FLOWS = ["time", *RECORDED, *(f"{name}{end}" for name in HIDDEN[1:] for end in 
 
 
 def count_tables(counts: pd.DataFrame, times: range, breakdowns: Sequence[Factor]) -> dict[str, pd.DataFrame]:
+    """The tables of the population and its flows, overall and by breakdown."""
     frame = counts.reset_index()
     frame["time"] += times[0]
     registered = frame["registered"].where(frame["registered"] > 0)
@@ -34,12 +35,8 @@ def count_tables(counts: pd.DataFrame, times: range, breakdowns: Sequence[Factor
         frame[f"overcoverage{part}{share}"] = (1 - frame[f"present{part}{count}"] / registered).clip(lower=0)
     frame["signs_of_life_overcoverage"] = 1 - frame["signs_of_life"] / registered
     overall, groups = frame[frame["breakdown"] == 0], frame[frame["breakdown"] > 0]
-    tables = {
-        "population": overall[
-            _POPULATION + [f"overcoverage{part}{end}" for part in parts for end in _ENDS[1:]]
-        ],
-        "flows": overall[_FLOWS],
-    }
+    apart = [f"overcoverage{part}{end}" for part in parts for end in _ENDS[1:]]
+    tables = {"population": overall[_POPULATION + apart], "flows": overall[_FLOWS]}
     if breakdowns:
         groups = groups.assign(covariate=[breakdowns[number - 1].label for number in groups["breakdown"]])
         tables |= {

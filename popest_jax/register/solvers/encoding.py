@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from popest_jax.errors import InputError
 from popest_jax.formulas.design import Scored
@@ -27,10 +27,19 @@ from popest_jax.register.models.parameters import Structure, plain_coefficients
 from popest_jax.register.solvers.packing import UNKNOWN, Packed, Path, pack
 from popest_jax.register.solvers.plain import Sequences
 from popest_jax.register.solvers.stretches import Data
-from popest_jax.register.solvers.tables import Design, Records, SplitMatrix, log_emissions, move_matrix
+from popest_jax.register.solvers.tables import (
+    NORMALISED,
+    NORMALISER,
+    Design,
+    Records,
+    SplitMatrix,
+    log_emissions,
+    move_matrix,
+)
 from popest_jax.tables import name_key
 
 _PROBED_TOGETHER = 256
+_FEW_REGISTERS = 10
 
 
 class Encoded(NamedTuple):
@@ -71,10 +80,8 @@ def in_each_state(regression: Regression, formula: Formula, scored: Scored) -> S
     """Repeat each profile along the regression's axis of states."""
     if not regression.rows:
         return scored
-    (count,), states = (
-        regression.rows,
-        {name_key(name): values for name, values in regression.by_state.items()},
-    )
+    (count,) = regression.rows
+    states = {name_key(name): values for name, values in regression.by_state.items()}
     values = {label: column.repeat(count) for label, column in scored.values.items()}
     for factor in formula.factors:
         if is_by_state(regression, factor):
@@ -136,10 +143,31 @@ def _distinct_fields(fields: Columns, size: int) -> tuple[StepInts, Columns]:
     return code, {name: values[examples] for name, values in fields.items()}
 
 
-def encode(people: People, model: Model) -> Encoded:
+def _known_states(
+    first: StepMask,
+    event: StepInts,
+    sight: StepInts,
+    can_move: Bool[np.ndarray, "event state state"],
+    can_emit: Bool[np.ndarray, "sight state"],
+) -> StepInts:
+    """The one state that a step's record and the record before it leave possible, or else `UNKNOWN`."""
+    record, examples = distinct(len(first), event, sight)
+    moves = can_move[event[examples]] & can_emit[sight[examples], None]
+    supports, support = np.unique(moves.any(axis=1), axis=0, return_inverse=True)
+    # The last row is for a first step, which leads from state 0.
+    supports = np.vstack([supports, np.arange(moves.shape[1]) == 0])
+    possible = np.einsum("sa,rab->srb", supports, moves)
+    states = np.where(possible.sum(axis=2) == 1, possible.argmax(axis=2), UNKNOWN)
+    return states[np.where(first, -1, np.roll(support[record], 1)), record]
+
+
+def encode(people: People, model: Model, rounded: bool = False) -> Encoded:
+    """Find the distinct records of these people, and the states that they leave no doubt of."""
     steps, count, formulas = people.steps(), len(model.states), model.formulas(people.spec)
     profiles = {
-        of: steps.profiles(covariates_of(model, people.spec, of), year_before=of == "transition")
+        of: steps.profiles(
+            covariates_of(model, people.spec, of), year_before=of == "transition", rounded=rounded
+        )
         for of in ("transition", "emission")
     }
     scored, borne = {}, {of: np.zeros(len(steps), bool) for of in profiles}
@@ -159,9 +187,7 @@ def encode(people: People, model: Model) -> Encoded:
     event, events = _distinct_fields({**steps.events, "first": steps.first}, len(steps))
     sight, seen = _distinct_fields(steps.seen, len(steps))
     (can_move, must_move), (can_emit, must_emit) = _support(model, events, seen)
-    both, examples = distinct(len(steps), event, sight)
-    possible = np.max(can_move, axis=1)[event[examples]] & can_emit[sight[examples]]
-    state = np.where(possible.sum(axis=1) == 1, possible.argmax(axis=1), UNKNOWN)[both]
+    state = _known_states(steps.first, event, sight, can_move, can_emit)
     before, usual = np.where(steps.first, 0, np.roll(state, 1)), state == 0
 
     move, moves = _records(moving, event, events, slice(None))
@@ -202,6 +228,17 @@ def design_of(structure: Structure, scored: dict[str, Scored]) -> Design:
             for group in basis.groups:
                 levels = basis.members(group, scored[name]).astype(np.int32)
                 design[f"{name} {group}"] = levels.reshape(-1, *regression.rows, 1)
+    # Profiles that differ only in what is hidden share their normalisers.
+    emitted = {name: one.hidden for name, one in structure.regressions.items() if one.of == "emission"}
+    if (
+        not is_long
+        and set(emitted.values()) == {True, False}
+        and len(structure.spec.registers) > _FEW_REGISTERS
+    ):
+        read = np.hstack([one for key, one in design.items() if emitted.get(key.split()[0]) is False])
+        design[NORMALISED], design[NORMALISER] = (
+            one[:, None] for one in distinct_rows(len(read), read.T)[::-1]
+        )
     return design
 
 

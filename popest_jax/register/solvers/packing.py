@@ -45,6 +45,7 @@ class Packed(NamedTuple):
 
 
 def pack(person: StepInts, path: Path, longest: int) -> Packed:
+    """Steps in order of person, of whom none has more than `longest`."""
     doubtful = np.flatnonzero((path.state == UNKNOWN) | (path.before == UNKNOWN))
     before, move, emission = (values[doubtful] for values in (path.before, path.move, path.emission))
     starts = np.flatnonzero(before != UNKNOWN)
@@ -107,8 +108,9 @@ def _terms(person: StepInts, cell: StepInts) -> Terms:
     return Terms(person[runs].astype(np.int32), cell[runs].astype(np.int32), times.astype(np.int16))
 
 
-def room(size: int, smallest: int = 64) -> int:
-    if size <= _LARGE:
+def room(size: int, smallest: int = 64, large: int = _LARGE) -> int:
+    """The length to which an array is padded: by up to a half, or by an eighth if it is `large`."""
+    if size <= max(large, smallest):
         return padded_size(size, smallest)
     step = 1 << (size.bit_length() - 4)
     return -(-size // step) * step
@@ -117,21 +119,25 @@ def room(size: int, smallest: int = 64) -> int:
 def common_sizes(chunks: Sequence[Data]) -> Data:
     """The length to which each array is padded, so that one compiled program serves all these chunks."""
     sizes = jax.tree.map(lambda *leaves: max(map(len, leaves)), *chunks)
+    longest = max(jax.tree.leaves(sizes))
+    padded = partial(room, large=_FEWEST_RECORDS if longest > 2 * _LARGE else _LARGE)
     # Lists that are short beside the longest cost little, so they get a floor and seldom change the shape.
-    floor = max(1024, padded_size(max(jax.tree.leaves(sizes))) // 64)
+    floor = max(1024, padded_size(longest) // 64)
     found = jax.tree.map(
-        lambda size, leaf: room(size, floor if leaf.ndim == 1 else _FEWEST_ROWS), sizes, chunks[0]
+        lambda size, leaf: padded(size, floor if leaf.ndim == 1 else _FEWEST_ROWS), sizes, chunks[0]
     )
     # A record of the moves or of the doubtful emissions costs a whole table.
-    costly = (jax.tree.map(partial(room, smallest=_FEWEST_RECORDS), sizes.records[place]) for place in (0, 2))
-    return found._replace(records=(next(costly), found.records[1], next(costly)))
+    moves, _, others = jax.tree.map(partial(padded, smallest=_FEWEST_RECORDS), sizes.records)
+    return found._replace(records=(moves, found.records[1], others))
 
 
 def pad(values: np.ndarray, size: int) -> np.ndarray:
+    """The values, followed by zeros up to this length."""
     padded = np.zeros((size, *values.shape[1:]), values.dtype)
     padded[: len(values)] = values
     return padded
 
 
 def stack(chunks: Sequence[Data], sizes: Data) -> Data:
+    """Chunks padded to the `sizes`, along a new first axis."""
     return jax.tree.map(lambda size, *leaves: np.stack([pad(leaf, size) for leaf in leaves]), sizes, *chunks)

@@ -72,16 +72,21 @@ class Prepared(NamedTuple):
         )
         return Sample((self.structure.model, data), data.weights)
 
-    def samples(self, groups: Sequence[Weighted]) -> list[Sample]:
-        """Several weighted groups of people, all in one shape."""
-        lengths = self.people.lengths
-        parts = -(-max(int(lengths[members].sum()) for members, _ in groups) // self.chunk_steps)
+    @property
+    def profiles(self) -> int:
+        """About the rows of the longest design matrix, in all partitions together."""
+        return len(self.partitions) * max(jax.tree.leaves(self.sizes.design))
+
+    def samples(self, groups: Sequence[Weighted], rounded: bool = False) -> list[Sample]:
+        """Several weighted groups of people, all in one shape. `rounded` is as for `Steps.profiles`."""
+        lengths, most = self.people.lengths, _MOST_STEPS if rounded else self.chunk_steps
+        parts = -(-max(int(lengths[members].sum()) for members, _ in groups) // most)
         cuts = [
             cut
             for group in groups
             for cut in zip(*(np.array_split(one, parts) for one in group), strict=True)
         ]
-        chunks = _chunks(self.people, self.structure.statement, cuts)
+        chunks = _chunks(self.people, self.structure.statement, cuts, rounded)
         data = [chunks.pop(0).under(self.structure) for _ in cuts]
         sizes = common_sizes(data)
         return [
@@ -114,9 +119,9 @@ def prepare(people: People, model: Model | Structure, notes: list[str], most: in
     return Prepared(people, structure, members, partitions, sizes, most, examples)
 
 
-def _chunks(people: People, model: Model, groups: Sequence[Weighted]) -> list[Chunk]:
+def _chunks(people: People, model: Model, groups: Sequence[Weighted], rounded: bool = False) -> list[Chunk]:
     def chunk(group: Weighted) -> Chunk:
-        encoded = encode(people.take(group[0]), model)
+        encoded = encode(people.take(group[0]), model, rounded)
         return Chunk(encoded.data(group[1], {}), encoded.scored)
 
     return list(thread_map(chunk, groups))
@@ -172,15 +177,11 @@ def _examples(structure: Structure, name: str, chunks: Sequence[Chunk]) -> pd.Da
     if structure.regressions[name].shown_with:
         return None
     factors = (factor for one in names for factor in formulas[one].factors)
-    labels, frames = (
-        list({one.label: 0 for one in factors if not is_by_state(structure.regressions[name], one)}),
-        [],
-    )
+    labels = list({one.label: 0 for one in factors if not is_by_state(structure.regressions[name], one)})
+    frames = []
     for chunk in chunks if labels else ():
-        values, steps = (
-            {label: column for one in names for label, column in chunk.scored[one].values.items()},
-            chunk.scored[name].steps,
-        )
+        values = {label: column for one in names for label, column in chunk.scored[one].values.items()}
+        steps = chunk.scored[name].steps
         frames.append(pd.DataFrame({label: values[label][steps > 0] for label in labels}).drop_duplicates())
         if len(frames[-1]) > _MOST_EXAMPLES:
             return None

@@ -24,6 +24,7 @@ class Problem(NamedTuple):
 
 
 def problem_of(people: People, model: Model, plain: bool) -> Problem:
+    """The model of these people, with its parameters in the user's units."""
     structure = prepare(people, model, []).structure.unscaled()
     data = sequences(people, structure) if plain else prepare(people, structure, []).everyone().data[1]
     return Problem(

@@ -9,12 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from popest_jax.register.data.steps import StepInts, distinct
-from popest_jax.register.models.base import Model, Params
+from popest_jax.register.models.base import Model, Params, log
 from popest_jax.register.solvers import recursion
 from popest_jax.register.solvers.encoding import Encoded
 from popest_jax.register.solvers.packing import UNKNOWN
-from popest_jax.register.solvers.stretches import Data, Tables, by_class, only_chunk, tables_of
-from popest_jax.register.solvers.tables import take
+from popest_jax.register.solvers.stretches import Data, Tables, by_class, log_total, only_chunk, tables_of
 
 # Moves from one state to another, to be counted together.
 Moves = tuple[tuple[int, int], ...]
@@ -42,29 +41,26 @@ class Forecast(NamedTuple):
     after: Float[np.ndarray, "group state class"]
 
 
-def _by_slot(values: Float[Array, "step lane *rest"]) -> Float[Array, "slot *rest"]:
-    return values.swapaxes(0, 1).reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+def _by_slot(values: Float[Array, "step *rest lane"]) -> Float[Array, "slot *rest"]:
+    return jax.lax.collapse(jnp.moveaxis(values, -1, 0), 0, 2)
 
 
 @jax.jit(static_argnames="counted")
 def posterior(model: Model, params: Params, data: Data, counted: tuple[Moves, ...] = ()) -> Posterior:
+    """Smooth one chunk. `counted` lists the sets of moves whose chances are wanted."""
     chunk = only_chunk(data)
     tables = tables_of(model, params, chunk)
     found = recursion.smooth(tables.moves, tables.emissions, chunk.lanes)
     joint = by_class(tables, found.totals, chunk)
-    value = jnp.sum(chunk.weights * jax.nn.logsumexp(joint, axis=1))
-    move, emission = chunk.lanes.by_step()[:2]
-    onward, blank = take(tables.emissions, emission) * found.later, jnp.zeros_like(found.log_scale)
+    onward, moves, blank = found.slots.emissions * found.later, found.slots.moves, jnp.zeros_like(found.scale)
     moved = [
-        sum(
-            (found.before[:, :, a] * take(tables.moves[:, a, b], move) * onward[:, :, b] for a, b in moves),
-            blank,
-        )
-        for moves in counted
+        sum((found.before[:, a] * moves[:, a, b] * onward[:, b] for a, b in pairs), blank)
+        for pairs in counted
     ]
-    smoothed = found.filtered * found.later * jnp.exp(found.log_scale)[:, :, None]
-    by_step = (smoothed, jnp.stack(moved or [blank], axis=2), found.filtered, found.log_scale)
-    return Posterior(tables, jax.nn.softmax(joint), *(_by_slot(values) for values in by_step), value=value)
+    by_step = (found.arriving * onward, jnp.stack(moved or [blank], axis=1), found.filtered, log(found.scale))
+    each = log_total(joint)
+    by_slot = map(_by_slot, by_step)
+    return Posterior(tables, jnp.exp(joint - each[:, None]), *by_slot, value=jnp.sum(chunk.weights * each))
 
 
 @jax.jit

@@ -6,14 +6,14 @@ state emits, and the *stretches* of doubt in between. The model is evaluated onc
 and the forward recursion runs only over the distinct stretches, which lie end to end in lanes.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from popest_jax.register.models.base import LOG_ZERO, Logits, Model, Params, Record, log
+from popest_jax.register.models.base import LOG_ZERO, Logits, Model, Params, Record, log, total
 from popest_jax.register.solvers.recursion import Emissions, Lanes, Moves, stretch_totals
 from popest_jax.register.solvers.tables import Design, Records, log_emissions, move_matrix, predictors, take
 
@@ -66,7 +66,7 @@ class Data(NamedTuple):
         def of_chunk(chunk: Data) -> Array:
             tables = tables_of(model, params, chunk)
             stretches = stretch_totals(tables.moves, tables.emissions, chunk.lanes)
-            return jnp.sum(chunk.weights * jax.nn.logsumexp(by_class(tables, stretches, chunk), axis=1))
+            return jnp.sum(chunk.weights * log_total(by_class(tables, stretches, chunk)))
 
         if len(data.weights) == 1:
             return of_chunk(only_chunk(data))
@@ -80,10 +80,12 @@ def weighted_log_likelihood(params: Params, bundle: tuple[Model, Data], weights:
 
 
 def only_chunk(data: Data) -> Data:
+    """Data of one chunk, without that axis."""
     return jax.tree.map(lambda leaf: leaf[0], data)
 
 
 def tables_of(model: Model, params: Params, chunk: Data) -> Tables:
+    """The model's probabilities for each distinct record of a chunk."""
     moving, observed = (predictors(model, params, chunk.design, of) for of in ("transition", "emission"))
 
     def in_state_0(logit: Logits, seen: Record) -> Array:
@@ -101,12 +103,20 @@ def by_class(
     tables: Tables, stretches: Float[Array, "stretch class"], chunk: Data
 ) -> Float[Array, "person class"]:
     """The joint log-probability of each person's history and class."""
-    totals = []
-    for table, terms in zip(
-        (log(tables.moves), tables.usual, tables.others, stretches), chunk.terms, strict=True
-    ):
-        values = take(table.reshape(-1, table.shape[-1]), terms.cell) * jnp.asarray(terms.times)[:, None]
-        totals.append(
-            jax.ops.segment_sum(values, terms.person, jnp.size(chunk.weights), mode="promise_in_bounds")
-        )
-    return sum(totals, tables.log_shares)
+    # With a continuous covariate, most cells of the moves serve no term.
+    is_sparse = tables.moves.size > jnp.size(chunk.terms[0].cell) * tables.moves.shape[-1]
+    joint, moves = tables.log_shares, tables.moves if is_sparse else log(tables.moves)
+    for place, table in enumerate((moves, tables.usual, tables.others, stretches)):
+        person, cell, times = map(jnp.asarray, chunk.terms[place])
+        values = take(table.reshape(-1, table.shape[-1]), cell)
+        values = (log(values) if is_sparse and place == 0 else values) * times[:, None]
+        joint += jax.ops.segment_sum(values, person, jnp.size(chunk.weights), mode="promise_in_bounds")
+    return joint
+
+
+def log_total(logs: Float[Array, "person class"]) -> Float[Array, " person"]:
+    """`logsumexp` over the classes, in a form that is several times faster when they are few."""
+    if logs.shape[1] == 1:
+        return logs[:, 0]
+    largest = reduce(jnp.maximum, jax.lax.stop_gradient(logs).T)
+    return largest + jnp.log(total(jnp.exp(logs - largest[:, None])))

@@ -9,9 +9,11 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from popest_jax.register.models.base import LOG_ZERO, Logits, Model, Params, Record, dot
+from popest_jax.register.models.base import LOG_ZERO, Logits, Model, Params, Record, dot, once
 
 Output = TypeVar("Output")
+# In a `Design`: the profiles at which to work out the normalisers, and each profile's place among those.
+NORMALISED, NORMALISER = "(normalised)", "(normaliser)"
 
 
 class SplitMatrix(NamedTuple):
@@ -35,7 +37,8 @@ class Records(NamedTuple):
 
 
 def take(table: ArrayLike, index: ArrayLike) -> Array:
-    return jnp.asarray(table).at[index].get(mode="promise_in_bounds")
+    """Rows of a table, by an index that is known to be in bounds."""
+    return once(jnp.asarray(table)).at[index].get(mode="promise_in_bounds")
 
 
 def _linear(matrix: ArrayLike | SplitMatrix, coefficients: Float[Array, "column ..."]) -> Array:
@@ -90,8 +93,16 @@ def predictors(model: Model, params: Params, design: Design, of: str | None = No
                 if f"{name} {group}" in design:
                     found.by_profile[name] += take(effects, jnp.asarray(design[f"{name} {group}"])[..., 0])
     if of == "emission" and found.by_profile:
-        found.by_profile.update(found.over(model.normalisers))
+        found.by_profile.update(_normalisers(model, found, design))
     return found
+
+
+def _normalisers(model: Model, found: Predictors, design: Design) -> dict[str, Array]:
+    if NORMALISED not in design:
+        return found.over(model.normalisers)
+    profiles, places = (jnp.asarray(design[key])[:, 0] for key in (NORMALISED, NORMALISER))
+    values = found.at(lambda logit, _: model.normalisers(logit), Records(profiles, {}))
+    return {name: take(one, places) for name, one in values.items()}
 
 
 def by_state(
@@ -115,5 +126,6 @@ def move_matrix(model: Model, logit: Logits, events: Record) -> Float[Array, "st
 
 
 def log_emissions(model: Model, logit: Logits, seen: Record) -> Float[Array, "state class"]:
+    """`model.emission` as an array."""
     logs = by_state(model, model.emission(logit, seen), LOG_ZERO).reshape(len(model.states), -1)
     return jnp.broadcast_to(jnp.maximum(logs, LOG_ZERO), (len(logs), len(model.classes)))

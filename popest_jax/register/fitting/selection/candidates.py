@@ -61,31 +61,25 @@ class Candidates:
     @cached_property
     def places(self) -> dict[str, np.ndarray]:
         """The coefficients of each term that can be left out. Terms without any are not among them."""
-        positions, found = self.widest.positions, {}
-        for name, (formula, text) in self.terms.items():
-            if formula in self.widest.bases:
-                labels = {factor.label for factor in parse_formula(text).factors}
-                columns = self.widest.bases[formula].columns
-                if name == SPREAD:
-                    found[name] = positions[formula]
-                elif name in (LAGS, CROSS_LAGS):
-                    own = [
-                        [column == ((f"lag({one})", None),) for one in self.stated.registers]
-                        for column in columns
-                    ]
-                    wanted = (
-                        np.array(own) if name == LAGS else np.any(own, axis=1, keepdims=True) & ~np.array(own)
-                    )
-                    found[name] = positions[formula][:, 0][wanted]
-                else:
-                    found[name] = positions[formula][
-                        [{factor for factor, _ in column} == labels for column in columns]
-                    ]
+        positions, offered = self.widest.positions, self.terms.items()
+        found = {name: self._places(name) for name, term in offered if term.formula in self.widest.bases}
         if self.stated.pairs is None and "pairs" in positions:
             found[PAIRS] = positions["pairs"]
         if self.stated.never_linked is None:
             found[UNLINKED] = positions["never_linked"]
         return {name: own for name, places in found.items() if len(own := np.setdiff1d(places, [-1]))}
+
+    def _places(self, name: str) -> np.ndarray:
+        formula, text = self.terms[name]
+        positions, columns = self.widest.positions[formula], self.widest.bases[formula].columns
+        if name == SPREAD:
+            return positions
+        if name in (LAGS, CROSS_LAGS):
+            lags = [((f"lag({register})", None),) for register in self.stated.registers]
+            own = np.array([[column == lag for lag in lags] for column in columns])
+            return positions[:, 0][own if name == LAGS else own.any(axis=1, keepdims=True) & ~own]
+        labels = {factor.label for factor in parse_formula(text).factors}
+        return positions[[{factor for factor, _ in column} == labels for column in columns]]
 
     def may_choose(self, candidate: Candidate) -> bool:
         """Only a survey, or an event after silent years, tells a quiet spell from absence. Without either, a
@@ -135,8 +129,7 @@ class Candidates:
         return whole if not change else change if len(parts) < 3 else f"only {whole}"
 
     def split(self, params: Vector, mixture: int | str, count: int) -> Vector:
-        """A start for this many classes: cut from a continuous level, or by parting the largest of one
-        fewer."""
+        """A start for `count` classes: cut from a continuous level, or by parting the largest class."""
         places, start = self.widest.class_intercepts(), params.copy()
         if isinstance(mixture, str):
             low, high = params[places[[0, -1]]]
@@ -146,17 +139,13 @@ class Candidates:
             log_shares = self.classes_in(params, mixture)[:, 0]
             largest, apart = log_shares.argmax(), np.random.default_rng(count).normal(0, 0.4, places.shape[1])
             log_shares[largest] -= np.log(2)
-            log_shares, intercepts = (
-                np.append(log_shares, log_shares[largest]),
-                params[places[[*range(mixture), largest]]],
-            )
+            log_shares = np.append(log_shares, log_shares[largest])
+            intercepts = params[places[[*range(mixture), largest]]]
             intercepts[[largest, -1]] += [apart, -apart]
         members = np.arange(len(places)) % count
         log_shares = (log_shares - np.log(np.bincount(members)))[members]
-        start[places], start[self.widest.positions["classes"][1:]] = (
-            intercepts[members],
-            log_shares[1:] - log_shares[0],
-        )
+        start[places] = intercepts[members]
+        start[self.widest.positions["classes"][1:]] = log_shares[1:] - log_shares[0]
         return start
 
     def restriction(self, candidate: Candidate) -> tuple[Vector, Directions]:
@@ -200,9 +189,8 @@ class Candidates:
                 keys["class_starts"] = self.classes_in(params, candidate.mixture).round(2).tolist()
         elif widest.score_arrivals != self.stated.score_arrivals:
             chosen.discard(ARRIVALS)
-        # The coefficients of a small class, or of its spread, can run off for ever without the search's
-        # prior.
-        if (SPREAD in chosen or "class_starts" in keys) and self.stated.prior_sd is None:
+        # The coefficients of a small class, or of a few returners, can run off for ever without a prior.
+        if (LAGS in chosen or "class_starts" in keys) and self.stated.prior_sd is None:
             keys["prior_sd"] = PRIOR_SD
         chosen -= {LAGS} if CROSS_LAGS in chosen else set()
         spec = dataclasses.replace(self.stated, **keys)
@@ -217,8 +205,7 @@ class Candidates:
 
 
 def _mixture(mixture: int | str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """How the intercepts and the log shares of the widest model's classes may vary, and the latter's
-    offset."""
+    """How the widest model's class intercepts and log shares may vary, and the offset of the latter."""
     if isinstance(mixture, str):
         shape = shape_terms(LEVELS)[: 2 * (mixture == "flexible")]
         return np.stack([np.ones_like(LEVELS), LEVELS]), shape, -(LEVELS**2) / 2

@@ -15,13 +15,11 @@ from popest_jax.register.models.base import Model
 from popest_jax.register.models.register import LEVELS
 from popest_jax.tables import name_key
 
-PAIRS, LAGS, CROSS_LAGS, ARRIVALS, UNLINKED = (
-    "pairs",
-    "lags",
-    "lags across registers",
-    "first year",
-    "never linked",
-)
+PAIRS = "pairs"
+LAGS = "lags"
+CROSS_LAGS = "lags across registers"
+ARRIVALS = "first year"
+UNLINKED = "never linked"
 SILENCE, SPELLS, SPREAD = "silence", "quiet spells", "spread by lags"
 NEEDS = {CROSS_LAGS: LAGS, SPREAD: LAGS, SPELLS: SILENCE}
 # Every profile of lags has its own sum over the patterns of the paired registers.
@@ -30,23 +28,25 @@ _MOST_CROSSED, _MOST_YEARS = 8, 20
 
 
 class Term(NamedTuple):
+    """Text to add to the formula of that name."""
+
     formula: str
     text: str
 
 
 def quoted(name: str) -> str:
+    """A column's name as a formula must write it."""
     return name if name.isidentifier() else f"`{name}`"
 
 
-def is_open(spec: Spec, model: Model, formula: str, *variables: str) -> bool:
-    """Whether a formula says nothing about these variables. One that is written `~ 1` says that none
-    matters."""
+def _variables(spec: Spec, formula: str) -> list[str]:
     written = parse_formula(spec.formulas.get(formula, "~ 1"), shrunk=True)
-    used = {
-        "lag" if lagged(name) else name_key(name)
-        for one in (*written.factors, *written.groups)
-        for name in one.variables
-    }
+    return [name for one in (*written.factors, *written.groups) for name in one.variables]
+
+
+def is_open(spec: Spec, model: Model, formula: str, *variables: str) -> bool:
+    """Whether a formula says nothing about these variables. One written `~ 1` says that none matters."""
+    used = {"lag" if lagged(name) else name_key(name) for name in _variables(spec, formula)}
     is_constant = formula in spec.formulas and not used
     return formula in model.regressions() and not is_constant and used.isdisjoint(map(name_key, variables))
 
@@ -103,6 +103,7 @@ def _may_drift(panel: Panel) -> bool:
 
 
 def with_terms(spec: Spec, terms: list[Term]) -> Spec:
+    """The spec with these terms added to its formulas."""
     formulas = dict(spec.formulas)
     for formula, text in terms:
         written = formulas.get(formula, "~ 1")
@@ -110,7 +111,22 @@ def with_terms(spec: Spec, terms: list[Term]) -> Spec:
     return dataclasses.replace(spec, formulas=formulas)
 
 
+def has_lags(spec: Spec) -> bool:
+    """Whether the registers depend on last year's."""
+    return any(lagged(name) for name in _variables(spec, "registers"))
+
+
+def returner_terms(spec: Spec) -> list[Term]:
+    """Under lags, someone who is just back would go on as if quiet. Recorded returns show how they do.
+
+    The term is added after the search, through which it would be too costly to carry.
+    """
+    is_wanted = has_lags(spec) and "reimmigration" in spec.events and "returning" not in spec.formulas
+    return [Term("returning", "1")] * is_wanted
+
+
 def widest_spec(panel: Panel, terms: dict[str, Term]) -> Spec:
+    """The panel's spec with all these terms, and with the most general choice for each key left unsaid."""
     spec, keys = panel.spec, {}
     if spec.pairs is None and len(spec.registers) > 1:
         on = panel.pattern[kinds.is_listed(panel.kind)]
