@@ -1,7 +1,7 @@
 """The default fit, given only the columns, on panels that break the plain model.
 
-`python -m benchmarks.register_departures [NAME[=RUNS] ...]`, where a name is a departure, `towns` or a real
-panel.
+`python -m benchmarks.register_departures [NAME[=RUNS] ...]`, where a name is a departure, `towns`, a real
+panel, or a real panel followed by `/half` for a random half of its people.
 """
 
 import sys
@@ -15,7 +15,7 @@ from popest_jax import register
 from popest_jax.cli.common import use_compilation_cache
 
 # Lower seeds were used in choosing the method's constants.
-FIRST_SEED = 10
+FIRST_SEED = 20
 _ALL: dict[str, Any] = {
     "lasting": "copy",
     "unequal": "normal",
@@ -27,6 +27,7 @@ DEPARTURES: dict[str, dict[str, Any]] = {
     "none": {},
     "lasting": {"lasting": "copy"},
     "lasting_latent": {"lasting": "latent"},
+    "lasting_restart": {"lasting": "restart"},
     "unequal": {"unequal": "normal"},
     "unequal_skewed": {"unequal": "skewed"},
     "shock": {"shock": True},
@@ -46,19 +47,32 @@ def _beside_truth(table: pd.DataFrame, truth: pd.Series) -> pd.DataFrame:
     return table[table.index.get_level_values("time") > table.index.get_level_values("time").min()]
 
 
-def _report(name: str, known: Known) -> None:
-    # Wald intervals save a third of the time, and at this size they agree with the default's.
+def _known(name: str, seed: int) -> Known:
+    if name in DEPARTURES:
+        return simulated(seed, **DEPARTURES[name])
+    data, spec, truth = real(name.removesuffix("/half"), seed)
+    ids = pd.Series(data["id"].unique()).sample(frac=0.5 if name.endswith("/half") else 1, random_state=seed)
+    return Known(data[data["id"].isin(ids)], spec, truth[truth["id"].isin(ids)])
+
+
+def _run(name: str, seed: int) -> pd.DataFrame:
+    known = _known(name, seed)
+    # Wald intervals halve the time, and at this size they agree with the default's.
     result = register.fit(known.data, known.spec, interval="wald")
     years = _beside_truth(result.tables["population"].set_index("time"), known.overcoverage())
-    last, selection = years.iloc[-1], result.details["selection"]
+    last = years.iloc[-1]
     print(
-        f"{name}: largest error {years['error'].abs().max():.2f}, widest interval "
-        f"{years['width'].max():.2f}, "
-        f"{years['held'].sum()} of {len(years)} held. Last year: truth {last['truth']:.1f}, estimate "
+        f"  {name}, seed {seed}: {_summary(years)}. Last year: truth {last['truth']:.1f}, estimate "
         f"{last['overcoverage']:.1f} ({last['overcoverage_lower']:.1f} to {last['overcoverage_upper']:.1f}), "
-        f"sign-of-life rule {last['signs_of_life_overcoverage']:.1f}. {selection}",
+        f"sign-of-life rule {last['signs_of_life_overcoverage']:.1f}. {result.details['selection']}",
         flush=True,
     )
+    return years
+
+
+def _summary(years: pd.DataFrame) -> str:
+    error, width, held = years["error"].abs().max(), years["width"].max(), years["held"].sum()
+    return f"largest error {error:.2f}, widest interval {width:.2f}, {held} of {len(years)} held"
 
 
 def _towns(seed: int) -> None:
@@ -67,18 +81,16 @@ def _towns(seed: int) -> None:
     table = result.tables["population_breakdown"].set_index(["level", "time"])
     held = _beside_truth(table, known.overcoverage("town"))["held"]
     largest = table["registered"].groupby("level").sum().nlargest(60).index
-    print(
-        f"towns: {np.mean(held):.1%} of {len(held):,} held, and {np.mean(held.loc[largest]):.1%} in the 60 "
-        "largest",
-        flush=True,
-    )
+    among = f"{np.mean(held.loc[largest]):.1%} in the 60 largest"
+    print(f"towns, seed {seed}: {np.mean(held):.1%} of {len(held):,} held, and {among}", flush=True)
 
 
 if __name__ == "__main__":
     use_compilation_cache()
     for name, _, runs in (word.partition("=") for word in sys.argv[1:] or [*DEPARTURES, "towns", *REAL]):
-        for seed in range(FIRST_SEED, FIRST_SEED + int(runs or 1)):
-            if name == "towns":
+        seeds = range(FIRST_SEED, FIRST_SEED + int(runs or 1))
+        if name == "towns":
+            for seed in seeds:
                 _towns(seed)
-            else:
-                _report(name, real(name, seed) if name in REAL else simulated(seed, **DEPARTURES[name]))
+        else:
+            print(f"{name}: {_summary(pd.concat(_run(name, seed) for seed in seeds))}", flush=True)

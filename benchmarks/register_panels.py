@@ -47,9 +47,9 @@ def simulated(
     towns: int = 0,
     chances: tuple[float, ...] = CHANCES,
 ) -> Known:
-    """Activity lasts by a "copy" of last year's entry, by a "latent" autoregression, or by last year's entry
-    in the "logit". It is unequal by a "normal" or a "skewed" term in all logits, with a standard deviation of
-    0.9.
+    """Activity lasts by a "copy" of last year's entry, from which returners are free; by one under which they
+    "restart" from silence; or by a "latent" autoregression. It is unequal by a "normal" or a "skewed" term in
+    all logits, with a standard deviation of 0.9.
     """
     rng, shape = np.random.default_rng([seed, 15]), (people, len(chances))
     entry, linked = rng.integers(years, size=people), rng.random(people) >= unlinked
@@ -82,10 +82,6 @@ def simulated(
             fresh = np.where(was_here[:, None] & (rng.random(shape) < 0.65), active, fresh)
         elif lasting == "restart":
             fresh = np.where((entry != year)[:, None] & (rng.random(shape) < 0.65), active, fresh)
-        elif lasting == "logit":
-            fresh = np.where(
-                was_here[:, None], rng.random(shape) < expit(logits + 3 * (active - np.array(chances))), fresh
-            )
         elif lasting == "latent":
             latent = 0.65 * latent + np.sqrt(1 - 0.65**2) * rng.normal(size=shape)
             fresh = latent < ndtri(expit(logits))
@@ -127,10 +123,8 @@ def real(name: str, seed: int = 0) -> Known:
     rng, frames = np.random.default_rng([seed, 16]), []
     here, listed = np.ones((2, rows["id"].nunique()), bool)
     for number, (_, frame) in enumerate(rows.sort_values("id").groupby("year")):
-        leaves, returns = (
-            here & (rng.random(len(here)) < 0.06 * (number > 0)),
-            ~here & (rng.random(len(here)) < 0.08),
-        )
+        leaves = here & (rng.random(len(here)) < 0.06 * (number > 0))
+        returns = ~here & (rng.random(len(here)) < 0.08)
         emigrated, returned = leaves & (rng.random(len(here)) < 0.5), returns & ~listed
         here = (here & ~leaves) | returns
         listed = (listed | here) & ~emigrated

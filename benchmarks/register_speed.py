@@ -1,7 +1,9 @@
 """The register family beside dynamax and R's `marked`."""
 
+import dataclasses
 import functools
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +17,12 @@ from benchmarks.harness import POPEST, Comparison, Skipped, Timing, run_r, time_
 from benchmarks.register_scale import PEOPLE, prepared_at_truth, run_command
 from popest_jax import register
 from popest_jax.inference.workers import open_workers
+from popest_jax.register.data.read_panel import read_panel
 from popest_jax.register.solvers.encoding import design_of, encode
-from popest_jax.register.solvers.partitions import Prepared
+from popest_jax.register.solvers.partitions import Prepared, prepare
 from popest_jax.register.solvers.stretches import Data, tables_of
+from popest_jax.runtime import in_float64
+from popest_jax.tables import read_table, write_table
 
 PEER_PEOPLE = 50_000
 
@@ -110,17 +115,61 @@ def default_command() -> Iterator[Comparison]:
     yield from _command("auto", 20)
 
 
+def host_work() -> Iterator[Comparison]:
+    """The part of the whole command that no accelerator can take over."""
+    prepared, params = prepared_at_truth(PEOPLE)
+    fitted = register.FittedModel(prepared.structure, params, *np.zeros((2, 0, len(params))))
+    with tempfile.TemporaryDirectory() as name:
+        folder, spec = Path(name), prepared.structure.spec
+        register.simulate(PEOPLE).write(folder)
+        register.apply(folder / "data.csv", fitted, decode=folder / "states.parquet")
+        states, times = pd.read_parquet(folder / "states.parquet"), [time.perf_counter()]
+        panel = read_panel(read_table(folder / "data.csv"), spec, spec.factors(), False).people
+        times.append(time.perf_counter())
+        in_float64(prepare)(panel, register.RegisterModel(), [])
+        times.append(time.perf_counter())
+        write_table(states, folder / "again.parquet")
+        times.append(time.perf_counter())
+    parts = "{:.1f} s, {:.1f} s and {:.1f} s".format(*np.diff(times))
+    job = "reading, laying out and writing 722,000 people"
+    yield Comparison(job, "5 s", Timing(times[-1] - times[0]), Timing(5), 1, parts)
+
+
+def posterior() -> Iterator[Comparison]:
+    simulated, began = register.simulate(PEOPLE), time.perf_counter()
+    result = register.fit(simulated.data, simulated.spec, select="none", method="nuts")
+    ours, summary = Timing(time.perf_counter() - began), result.summary()
+    held = np.mean([row.lower < simulated.truth[str(row.Index)] < row.upper for row in summary.itertuples()])
+    found = f"least ESS {summary['ess'].min():.0f}, {held:.0%} held, {result.details['sampler']}"
+    yield Comparison("posterior of 722,000 people, with the fit", "10 minutes", ours, Timing(600), 1, found)
+
+
+def continuous() -> Iterator[Comparison]:
+    """A whole fit from Python, with an income that differs in every person-year."""
+    simulated = register.simulate(20_000, registers=5, covariates=False, seed=11)
+    data = simulated.data.assign(income=np.random.default_rng(0).lognormal(10, 1, len(simulated.data)))
+
+    def timed(formula: str, term: str) -> Timing:
+        formulas = {**simulated.spec.formulas, formula: f"{simulated.spec.formulas[formula]} + {term}"}
+        spec = dataclasses.replace(simulated.spec, formulas=formulas)
+        return time_call(lambda: register.fit(data, spec, select="none", interval="wald"))[0]
+
+    for name in ("emigration", "registers"):
+        ours, banded = timed(name, "log(income)"), timed(name, "bands(income, [12000, 40000])")
+        ratio = f"{ours.run / banded.run:.1f} times as long as bands"
+        yield Comparison(
+            f"a continuous covariate in {name}", "3 times bands", ours, Timing(3 * banded.run), 1, ratio
+        )
+
+
 def _animals(count: int = 10_000, occasions: int = 10) -> pd.DataFrame:
     rng = np.random.default_rng(0)
-    x, release, time = (
-        rng.normal(size=count),
-        rng.integers(occasions - 1, size=(count, 1)),
-        np.arange(occasions),
-    )
-    survives = (rng.logistic(size=(count, occasions)) < 0.8 + 0.5 * x[:, None]) | (time <= release)
-    seen = survives.cumprod(axis=1) * (rng.random((count, occasions)) < 0.6) * (time > release) + (
-        time == release
-    )
+    x = rng.normal(size=count)
+    release = rng.integers(occasions - 1, size=(count, 1))
+    occasion = np.arange(occasions)
+    survives = (rng.logistic(size=(count, occasions)) < 0.8 + 0.5 * x[:, None]) | (occasion <= release)
+    again = survives.cumprod(axis=1) * (rng.random((count, occasions)) < 0.6) * (occasion > release)
+    seen = again + (occasion == release)
     return pd.DataFrame({"ch": ["".join(map(str, row)) for row in seen], "x": x})
 
 
@@ -148,4 +197,4 @@ def cjs() -> Iterator[Comparison]:
     )
 
 
-JOBS = (gradient, whole_command, default_command, cjs)
+JOBS = (gradient, whole_command, default_command, host_work, posterior, continuous, cjs)
