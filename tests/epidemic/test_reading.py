@@ -330,3 +330,16 @@ def test_any_counts_give_a_sound_series_or_our_own_error(rows, gaps):
         return
     assert series.cases == sum(count or 0 for _, count in rows)
     assert (np.diff(series.edges) > 0).all() and not (series.counts < 0).any()
+
+
+@pytest.mark.parametrize("names", [("onset", "report"), ("date_onset", "reported_on")])
+def test_excels_day_numbers_in_a_line_list_are_dates(names):
+    onsets = pd.to_datetime(np.repeat(DATES, COUNTS))
+    dates = dict(zip(names, (onsets, onsets + pd.to_timedelta(np.arange(14) % 3, "D")), strict=True))
+    numbers = {name: (days - pd.Timestamp("1899-12-30")).days for name, days in dates.items()}
+    expected = read(dates, as_of="2020-03-02")
+    for columns in (numbers, dates | {names[1]: numbers[names[1]]}):
+        series = read(columns, as_of="2020-03-02")
+        assert_series(series, expected.edges, expected.counts)
+        assert series.dated and series.origin == expected.origin
+        np.testing.assert_array_equal(series.reports.known, expected.reports.known)

@@ -48,6 +48,7 @@ _YEAR_LAST = re.compile(r"(?P<part>\d\d?|[a-z]+)[-_/., ]+(?P<year>\d{4})")
 _SHORT_YEAR = re.compile(r"(?P<part>[a-z]+)[- ](?P<year>\d\d)")
 _JOINED = re.compile(r"(?P<year>(?:1[6-9]|20)\d\d)(?P<part>\d\d)")
 _EXCEL_1970, _EXCEL_DAYS = 25_569, (29_000, 60_000)
+_EVENTS = {"date", "dates", "onset", "infection", "report", "removal", "recovery"}
 _LATE_EVENING = 21 / 24
 
 
@@ -74,7 +75,11 @@ def unit_named(column: str) -> str | None:
 
 def is_calendar(table: Table, column: str) -> bool:
     """Whether the column alone holds dates, or names weeks or months with their years."""
-    return _periods(table, column) is not None or _is_dated(table, column, plainly=True)
+    return (
+        _periods(table, column) is not None
+        or _is_dated(table, column, plainly=True)
+        or _is_excel(table, column)
+    )
 
 
 def read_clock(table: Table, column: str, others: Sequence[str] = ()) -> Clock:
@@ -90,10 +95,7 @@ def read_clock(table: Table, column: str, others: Sequence[str] = ()) -> Clock:
         if np.nanmax(numbers) <= 53:
             return _period_clock(table, unit, table.numbers(parts["year"]), numbers, (column, parts["year"]))
     numbers = table.numbers(column)
-    if (
-        "date" in words_of(column)
-        and _EXCEL_DAYS[0] < np.nanmin(numbers) <= np.nanmax(numbers) < _EXCEL_DAYS[1]
-    ):
+    if _is_excel(table, column):
         note = f"The numbers in {column!r} were read as Excel's dates."
         return Clock(numbers - _EXCEL_1970, None, True, "day", (column,), (note,))
     if unit == "day" and "year" in parts and "month" in parts and np.nanmax(numbers) <= 31:
@@ -145,6 +147,15 @@ def clock_time(value: object, option: str, dated: bool, date_order: str | None) 
         wanted = "a date, such as 2020-03-31" if dated else "a number"
         raise InputError(f"{option} must be {wanted}, like the times in the data, not {value!r}.")
     return float(read_clock(dataclasses.replace(table, name="The options"), option).ends[0])
+
+
+def _is_excel(table: Table, column: str) -> bool:
+    """Whether a column named like a date or an event holds days since 1900, as Excel counts them."""
+    words = set(words_of(column))
+    if not (_EVENTS & words or words == {"reported", "on"}) or table.kind(column) != "number":
+        return False
+    numbers = table.numbers(column)
+    return bool(_EXCEL_DAYS[0] < np.nanmin(numbers) <= np.nanmax(numbers) < _EXCEL_DAYS[1])
 
 
 def _is_dated(table: Table, column: str, plainly: bool = False) -> bool:

@@ -46,9 +46,7 @@ class Layout:
 
 
 def lengthened(table: Table) -> Table:
-    """A table with a column for each date, as one with the columns `date` and `cases`. Others stay as
-    they are.
-    """
+    """A table with a column for each date, as one with `date` and `cases`. Others stay as they are."""
     # R writes 3/16/20 as X3.16.20.
     names = pd.Index([re.sub(r"^[Xx](?=\d)", "", name) for name in table.columns])
     dated = np.any([~np.isnat(parse_dates(names, order)) for order in DATE_ORDERS], 0)

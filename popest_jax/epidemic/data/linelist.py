@@ -161,10 +161,10 @@ def _reported(series: Series, times: Column, reports: Column, counts: Column, no
     if early := counts[reports <= times - series.step].sum():
         notes.append(f"{early:,.0f} cases were reported before their own date, and count as reported on it.")
     # Many cases share their two dates.
-    pairs = pd.DataFrame({"time": times, "known": reports, "count": counts}).groupby(
-        ["time", "known"], dropna=False
+    rows = pd.DataFrame({"time": times, "known": reports, "count": counts})
+    times, reports, counts = (
+        rows.groupby(["time", "known"], dropna=False).sum().reset_index().to_numpy(float).T
     )
-    times, reports, counts = pairs.sum().reset_index().to_numpy(float).T
     found = Reports(times - series.origin, reports - series.origin, counts, now - series.origin)
     return dataclasses.replace(series, reports=found, notes=tuple(notes))
 

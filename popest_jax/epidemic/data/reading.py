@@ -110,12 +110,10 @@ def _count_ranges(table: Table, name: str, missing: float | str | None) -> tuple
         low[below_zero] = high[below_zero] = table.take(below_zero).counts(name, negative=True)
     if missing is None:
         nines = np.isin(low, (999, 9999, 99999, 999999))
-        coded = np.isin(low, _CODES) & (
-            (np.sum(np.isin(low, _CODES)) > 1) | (low < -np.median(np.nan_to_num(high)))
-        )
-        coded |= nines & (low > 10 * np.nanmax(low[~nines], initial=0)) | (low == -9) & (
-            np.sum(low == -9) > 2
-        )
+        usual = np.isin(low, _CODES)
+        coded = usual & ((usual.sum() > 1) | (low < -np.median(np.nan_to_num(high))))
+        coded |= nines & (low > 10 * np.nanmax(low[~nines], initial=0))
+        coded |= (low == -9) & (np.sum(low == -9) > 2)
         if coded.any():
             remedy = (
                 f"If it means that there was no report, give --missing={low[coded][0]:.0f}. If not, give "

@@ -93,6 +93,11 @@ class Series:
         )
 
     @property
+    def usual_horizon(self) -> int:
+        """How many intervals a forecast has by default: 14 days, or 4 of any other length."""
+        return 14 if self.step < 2 and (self.unit == "day" or (self.unit is None and self.step == 1)) else 4
+
+    @property
     def lengths(self) -> Float[np.ndarray, " interval"]:
         return np.diff(self.edges)
 
@@ -218,6 +223,7 @@ def binned(
 
 
 def on_clock(values: Float[ArrayLike, "..."], dated: bool) -> Any:
+    """Values on the data's clock, as dates or as plain numbers."""
     if not dated:
         return np.round(values, 10)
     seconds = np.round(np.clip(np.asarray(values) * 86_400, -6e10, 2.5e11))
@@ -232,6 +238,7 @@ def spelled(value: float, dated: bool) -> str:
 
 
 def check_length(intervals: float) -> None:
+    """Refuse a series that is too long, before it is laid out."""
     if intervals > MOST_INTERVALS:
         raise InputError(
             f"The series has {intervals:,.0f} intervals, and the limit is {MOST_INTERVALS:,}. "
