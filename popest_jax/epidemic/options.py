@@ -93,9 +93,9 @@ def checked_options(given: Mapping[str, Any]) -> Options:
     names += ["cv", "drift", "pull", *change_names(len(changes))]
     fixed = {
         name: parse_positive(value, f"--fix {name}")
-        for name, value in _assignments(given["fix"], "--fix", names)
+        for name, value in _assignments(given["fix"], "--fix", names, models)
     }
-    priors = dict(_assignments(given["prior"], "--prior", [*names, "N", "reporting"]))
+    priors = dict(_assignments(given["prior"], "--prior", [*names, "N", "reporting"], models))
     chains, draws = options.check_sampling(
         options.CHAINS if given["chains"] is None else given["chains"],
         options.DRAWS if given["draws"] is None else given["draws"],
@@ -208,7 +208,9 @@ def _streams(given: Assignments) -> dict[str, Wait]:
     return {name.strip(): parse_wait(wait, f"--stream {name}") for name, wait in pairs}
 
 
-def _assignments(given: Assignments, option: str, names: list[str]) -> list[tuple[str, Any]]:
+def _assignments(
+    given: Assignments, option: str, names: list[str], models: Iterable[Dynamics]
+) -> list[tuple[str, Any]]:
     if isinstance(given, Mapping):
         pairs = list(given.items())
     else:
@@ -217,6 +219,8 @@ def _assignments(given: Assignments, option: str, names: list[str]) -> list[tupl
             example = "gamma=0.1667" if option == "--fix" else "'beta=Gamma(0.2,0.2)'"
             raise InputError(f"Cannot read {option} {bad[0]!r}. Write NAME=VALUE, such as {example}.")
         pairs = [text.split("=", 1) for text in texts]
+    for model in models:
+        pairs = [pair for name, value in pairs for pair in model.by_element(str(name).strip(), value).items()]
     spellings = {name.lower(): name for name in names}
     found: dict[str, Any] = {}
     for written, value in pairs:

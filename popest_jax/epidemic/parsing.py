@@ -87,6 +87,7 @@ def named_values(given: Mapping | str | Iterable[str] | None) -> list[tuple[Any,
 
 
 def parse_positive(value: object, option: str) -> float:
+    """A number above zero."""
     if not 1e-30 < (number := parse_number(value, option)) < 1e30:
         raise InputError(f"{option} must be above zero and of a usable size, not {value!r}.")
     return number

@@ -79,7 +79,9 @@ def simulate(
     most = MOST_PEOPLE if exact or listed else int(MOST_POPULATION)
     population = options.check_count("--population" + " (without --process dsa)" * exact, population, 1, most)
     initial = options.check_count("--initial", initial, 1, population)
-    extras = {"nu": nu, "sigma": sigma, "degree": degree, **dict(named_values(parameters))}
+    extras = {"nu": nu, "sigma": sigma, "degree": degree}
+    for name, value in named_values(parameters):
+        extras |= dynamics.by_element(name, value)
     params = _parameters(dynamics, {"beta": beta, "gamma": gamma, "rho": initial / population}, extras)
     edges = np.round(
         _positive(step, "--step")

@@ -3,10 +3,12 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from popest_jax.errors import InputError, unknown
@@ -29,11 +31,15 @@ class Parameter:
         prior: its default prior, such as `"HalfNormal(1)"`. Without one it is taken for a rate.
         typical: the value that `simulate` uses unless it is given another.
         period: a name for its reciprocal, under which it can be fixed too and is reported too.
+        shape: of a vector or a matrix. Its elements are `name_1`, `name_2` and so on, each with the prior.
+            The model gets them as one array, whose further axes, if any, run over draws: index it or
+            iterate over it, and reduce only along a named axis.
     """
 
     prior: str | None = None
-    typical: float | None = None
+    typical: float | Sequence[Any] | None = None
     period: str | None = None
+    shape: tuple[int, ...] = ()
 
 
 class Dynamics:
@@ -107,6 +113,10 @@ class Dynamics:
         """The model with this mean number of contacts. One without a contact network returns itself."""
         return self
 
+    def by_element(self, name: str, value: Any) -> dict[str, Any]:
+        """A parameter's value by name or, for a vector, each element's. One value serves them all."""
+        return {name: value}
+
     def __eq__(self, other: object) -> bool:
         # Equal models share their compiled programs.
         return isinstance(other, Dynamics) and self._identity() == other._identity()
@@ -123,6 +133,8 @@ class Dynamics:
 
     def check(self) -> "Dynamics":
         """Return the model, or raise an `InputError` that says what is wrong with it."""
+        if any(parameter.shape for parameter in self.own.values()):
+            return _Elementwise(self).check()
         if taken := [name for name in self.own if name in _RESERVED or name.startswith("change_")]:
             raise InputError(f"The name {taken[0]!r} has its own meaning here. Rename that parameter.")
         if self.counted not in self.moves or not self.moves[self.counted][0]:
@@ -200,9 +212,7 @@ class Dynamics:
 
     @cached_property
     def infection(self) -> str:
-        """The flow of new infections: the counted one if it leaves `s`, or else the first that leads
-        there.
-        """
+        """The flow of new infections: the counted one if it leaves `s`, or else one that leads to it."""
         leaving = [key for key, (source, _) in self.moves.items() if source == "s"]
         if self.counted in leaving:
             return self.counted
@@ -222,6 +232,61 @@ class Dynamics:
             changes = [(name == target) - (name == source) for name in self.compartments]
             effects[key] = np.array([*changes, key == self.counted], float)
         return effects
+
+
+class _Elementwise(Dynamics):
+    """A model with vector parameters, as one with a parameter for each element."""
+
+    def __init__(self, model: Dynamics) -> None:
+        traits = ("name", "counted", "stages", "heterogeneity", "largest_r0", "process")
+        vars(self).update({trait: getattr(model, trait) for trait in traits})
+        self.model, self.parameters = model, {}
+        for name, whole in model.own.items():
+            for element, typical in self.by_element(name, whole.typical).items():
+                period = whole.period and whole.period + element.removeprefix(name)
+                self.parameters[element] = Parameter(whole.prior, typical, period)
+
+    def _elements(self, name: str) -> list[str]:
+        shape = self.model.own[name].shape if name in self.model.own else ()
+        return [name + "".join(f"_{index + 1}" for index in place) for place in np.ndindex(shape)]
+
+    def by_element(self, name: str, value: Any) -> dict[str, Any]:
+        if (names := self._elements(name)) == [name]:
+            return {name: value}
+        parts = value.split(",") if isinstance(value, str) and "(" not in value else value
+        parts = list(parts.ravel() if isinstance(parts, jax.Array) else np.asarray(parts, object).ravel())
+        if len(parts) not in (1, len(names)):
+            raise InputError(f"{name} has {len(names)} elements, and {len(parts)} values were given for it.")
+        return dict(zip(names, parts * (len(names) // len(parts)), strict=True))
+
+    def _whole(self, p: Named) -> Named:
+        vectors = {}
+        for name, parameter in self.model.own.items():
+            parts = [p[element] for element in self._elements(name)]
+            xp = jnp if any(isinstance(part, jax.Array) for part in parts) else np
+            stacked = xp.stack(xp.broadcast_arrays(*parts))
+            vectors[name] = (
+                stacked.reshape(*parameter.shape, *stacked.shape[1:]) if parameter.shape else p[name]
+            )
+        return {**p, **vectors}
+
+    def flows(self, y: Named, p: Named) -> Named:
+        return self.model.flows(y, self._whole(p))
+
+    def reproduction(self, y: Named, p: Named) -> Any:
+        return self.model.reproduction(y, self._whole(p))
+
+    def noise(self, p: Named) -> Named:
+        return self.model.noise(self._whole(p))
+
+    def removal_rate(self, p: Named) -> Any:
+        return self.model.removal_rate(self._whole(p))
+
+    def derived(self, p: Named) -> Named:
+        return self.model.derived(self._whole(p))
+
+    def notes(self) -> list[str]:
+        return self.model.notes()
 
 
 _WORKED_OUT = {name for name, member in vars(Dynamics).items() if isinstance(member, cached_property)}

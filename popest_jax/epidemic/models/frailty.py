@@ -12,6 +12,8 @@ from popest_jax.epidemic.models.base import Dynamics, Named, Parameter
 
 
 class Frailty(Dynamics):
+    """SIR with gamma-distributed susceptibility."""
+
     name = "frailty"
     parameters = {"nu": Parameter(prior="HalfNormal(1)", typical=1.0)}  # noqa: RUF012
     heterogeneity = "nu"

@@ -11,6 +11,8 @@ from popest_jax.errors import InputError
 
 
 class Network(Dynamics):
+    """SIR on a Poisson random graph with this mean degree."""
+
     name = "network"
     process = "graph"
 

@@ -9,6 +9,8 @@ from popest_jax.epidemic.models.base import Dynamics, Named, Parameter
 
 
 class SEIR(Dynamics):
+    """SIR with a latent stage."""
+
     name = "seir"
     parameters = {"sigma": Parameter(typical=0.5, period="latent_period")}  # noqa: RUF012
     counted = "e->i"

@@ -9,6 +9,8 @@ from popest_jax.epidemic.models.base import Dynamics, Named
 
 
 class SIR(Dynamics):
+    """Susceptible, infectious, removed."""
+
     name = "sir"
     process = "sellke"
 

@@ -20,9 +20,7 @@ class Chain(NamedTuple):
 
     @classmethod
     def matching(cls, mean: float, sd: float, least: int = 0) -> "Chain":
-        """The shortest chain with this mean and standard deviation, which is kept to a quarter of the
-        mean.
-        """
+        """The shortest chain with this mean and standard deviation, which is at least a quarter of it."""
         variance = max(sd**2, mean**2 / MOST_STAGES)
         if variance > mean**2 * (1 + 1e-9):
             entering = mean**2 / (2 * variance)
@@ -91,9 +89,7 @@ def generation_moments(dynamics: Dynamics, p: Named) -> tuple[Any, Any]:
 
 
 def first_growth(dynamics: Dynamics, p: Named) -> Any:
-    """The growth rate that R0 gives with a gamma generation time, or none if the outbreak starts by
-    fading.
-    """
+    """The growth rate that R0 gives with a gamma generation time, or none if R0 is below 1."""
     mean, variance = generation_moments(dynamics, p)
     growth = (dynamics.basic_reproduction(p) ** (variance / mean**2) - 1) * mean / variance
     return (growth + abs(growth)) / 2

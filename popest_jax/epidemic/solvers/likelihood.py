@@ -148,10 +148,9 @@ class Model(eqx.Module):
         self.solver = check_choice("solver", solver, _SOLVERS)
 
     def log_likelihood(self, params: Named, data: Observations) -> Scalar:
-        """Of the data under these parameters. Under multinomial noise the combinatorial constant is
-        left out.
-        """
+        """Of the data under these parameters. Multinomial noise leaves out its combinatorial constant."""
         require_float64("The epidemic likelihood")
+        params = dict(pair for item in params.items() for pair in self.dynamics.by_element(*item).items())
         needed = [*self.dynamics.names, *change_names(len(data.grid.changes))]
         if self.noise == "overdispersed":
             if data.exact:
