@@ -1,6 +1,7 @@
 """How good are the default forecasts? `python -m benchmarks.epidemic_forecasts [daily] [hub] [flusight]`
 
-Every date is fixed beforehand, and each forecast is scored by the weighted interval score (WIS).
+Every date is fixed beforehand, and each forecast is scored by the weighted interval score (WIS). With
+`--tuning`, `daily` and `flusight` score the dates on which the constants were chosen, and otherwise others.
 """
 
 import sys
@@ -17,11 +18,7 @@ from popest_jax.epidemic.report.scores import naive_forecast, weighted_interval_
 from popest_jax.results.text import render_table
 
 HORIZON = 14
-# The series on which the default priors and constants were chosen.
-TUNED_ON = (
-    *("Austria", "Denmark", "Germany", "Norway", "Sweden", "United_Kingdom", "covid_england"),
-    *("flu_baltimore_1918", "zika_girardot_2015", "ebola wave 2", "ebola_sierra_leone_2014"),
-)
+TUNING = "--tuning" in sys.argv
 
 
 def _forecasts(pasts: Mapping[tuple, np.ndarray], step: int, ahead: int) -> dict[tuple, np.ndarray]:
@@ -35,31 +32,44 @@ def _forecasts(pasts: Mapping[tuple, np.ndarray], step: int, ahead: int) -> dict
     return {key: fit.fitted.forecasts for key, fit in fits if isinstance(fit, Result)}
 
 
-def _daily_series() -> Iterator[tuple[str, np.ndarray, range]]:
-    """Each series, and after how many days its forecasts are made."""
+def _tuning_series() -> Iterator[tuple[str, np.ndarray, range]]:
+    """Each series on which the constants were chosen, and after how many days its forecasts were made."""
     for country, rows in read("covid_europe_2020").groupby("country"):
         yield str(country), rows["cases"].to_numpy(float), range(74, 167, 13)
         yield str(country), rows["deaths"].to_numpy(float), range(90, 167, 19)
     yield "covid_italy", read("covid_italy")["confirm"].to_numpy(float), range(20, 117, 12)
     yield "covid_england", read("covid_england")["cases"].to_numpy(float), range(60, 470, 31)
-    names = (
-        "flu_baltimore_1918",
-        "h1n1_wsu_2009",
-        "sars_hong_kong_2003",
-        "zika_girardot_2015",
-        "zika_san_andres_2015",
-    )
-    others = {name: read(name)["cases"] for name in names}
-    others |= {
-        f"ebola wave {wave}": rows["cases"]
-        for wave, rows in read("ebola_drc_2018").groupby("wave")
-        if wave != 1
-    }
+    names = ("flu_baltimore_1918", "h1n1_wsu_2009", "sars_hong_kong_2003")
+    others = {name: read(name)["cases"] for name in (*names, "zika_girardot_2015", "zika_san_andres_2015")}
+    waves = read("ebola_drc_2018").groupby("wave")["cases"]
+    others |= {f"ebola wave {wave}": waves.get_group(wave) for wave in (2, 3)}
     for name, counts in others.items():
         yield name, counts.to_numpy(float), range(21, len(counts) - HORIZON, len(counts) // 6)
     cities = read("covid_china_53_cities").groupby("region")["cases"]
     for city in cities.sum().nlargest(10).index:
         yield str(city), cities.get_group(city).to_numpy(float), range(12, 27, 10)
+
+
+def _other_dates() -> Iterator[tuple[str, np.ndarray, range]]:
+    """The same series, halfway between those dates."""
+    for name, counts, days in _tuning_series():
+        yield name, counts, range(days.start + days.step // 2, days.stop, days.step)
+
+
+def _other_series() -> Iterator[tuple[str, np.ndarray, range]]:
+    """Those that played no part."""
+    cities = read("covid_china_53_cities").groupby("region")["cases"]
+    for city in cities.sum().index.difference(cities.sum().nlargest(10).index):
+        yield str(city), cities.get_group(city).to_numpy(float), range(14, 27, 7)
+    others = {name: read(name)["cases"] for name in ("ebola_kikwit_1995", "smallpox_abakaliki_1967")}
+    others["sars_canada_2003"] = read("sars_canada_2003").filter(like="cases").sum(axis=1)
+    others["ebola wave 1"] = read("ebola_drc_2018").query("wave == 1")["cases"]
+    for name in ("measles_hagelloch_1861_linelist", "mers_korea_2015_linelist"):
+        others[name] = (
+            pd.to_datetime(read(name)["onset"]).value_counts().sort_index().asfreq("D", fill_value=0)
+        )
+    for name, counts in others.items():
+        yield name, counts.to_numpy(float), range(14, len(counts) - HORIZON + 1, 7)
 
 
 def trend_filter(counts: np.ndarray, generator: np.random.Generator) -> np.ndarray:
@@ -73,10 +83,8 @@ def trend_filter(counts: np.ndarray, generator: np.random.Generator) -> np.ndarr
     shape, step, fit = cv**-2, np.eye(9), np.zeros(len(cv))
     step[:2, 1] = 1, 0.92
     mean, (covariance, noise) = np.zeros((len(cv), 9)), np.zeros((2, len(cv), 9, 9))
-    mean[:, 0], noise[:, [0, 1], [0, 1]] = (
-        np.log(np.nanmean(counts[:3].clip(0)) + 0.5),
-        np.transpose(spreads) ** 2,
-    )
+    mean[:, 0] = np.log(np.nanmean(counts[:3].clip(0)) + 0.5)
+    noise[:, [0, 1], [0, 1]] = np.transpose(spreads) ** 2
     covariance[:, [0, 1], [0, 1]], covariance[:, 2:, 2:] = (1, 0.04), 0.1 * (np.eye(7) - 1 / 7)
     for day, count in enumerate(counts):
         mean, covariance = mean @ step.T, step @ covariance @ step.T + noise
@@ -113,9 +121,13 @@ def trend_filter(counts: np.ndarray, generator: np.random.Generator) -> np.ndarr
 
 def daily() -> pd.DataFrame:
     """Forecasts of 14 days from the 70 before, where the last fortnight had at least 14 cases."""
+    sets = (
+        {"tuning": _tuning_series} if TUNING else {"other dates": _other_dates, "other series": _other_series}
+    )
     cuts = {
-        (name, number, cut): (counts[max(cut - 70, 0) : cut], counts[cut : cut + HORIZON])
-        for number, (name, counts, days) in enumerate(_daily_series())
+        (part, name, number, cut): (counts[max(cut - 70, 0) : cut], counts[cut : cut + HORIZON])
+        for part, series in sets.items()
+        for number, (name, counts, days) in enumerate(series())
         for cut in days
         if np.nansum(counts[max(cut - 14, 0) : cut]) >= 14
     }
@@ -127,21 +139,15 @@ def daily() -> pd.DataFrame:
         for method, paths in (("popest", draws), ("trend filter", trend_filter(past, generator))):
             paths, truth = paths[:, known], future[known]
             score = weighted_interval_score(paths, truth).mean()
-            (low, high), total = (
-                np.quantile(paths, [0.025, 0.975], 0),
-                np.quantile(paths.sum(1), [0.025, 0.975]),
-            )
+            low, high = np.quantile(paths, [0.025, 0.975], 0)
+            total = np.quantile(paths.sum(1), [0.025, 0.975])
             covered = {
                 "days_covered": np.mean((low <= truth) & (truth <= high)),
                 "totals_covered": total[0] <= truth.sum() <= total[1],
             }
             ratios = {"over_last_day": np.log(score / day), "over_last_week": np.log(score / week)}
             rising = past[-7:].sum() > past[-14:-7].sum()
-            for part in (
-                "all",
-                "tuned on" if key[0] in TUNED_ON else "held out",
-                "rising" if rising else "falling",
-            ):
+            for part in ("all", key[0], "rising" if rising else "falling"):
                 rows.append({"series": part, "method": method} | ratios | covered)
     groups = pd.DataFrame(rows).groupby(["series", "method"])
     table = groups.mean().assign(forecasts=groups.size())
@@ -149,9 +155,7 @@ def daily() -> pd.DataFrame:
 
 
 def hub() -> pd.DataFrame:
-    """One and two weeks ahead on the European hub's dates, but for those that France's negative week
-    touches.
-    """
+    """One and two weeks ahead on the European hub's dates, but for those near France's negative week."""
     cases, sent = read("hub_cases"), read("hub_forecasts")
     series = {
         location: rows.set_index("date")["cases"].astype(float)
@@ -174,16 +178,14 @@ def hub() -> pd.DataFrame:
 
 def flusight() -> pd.DataFrame:
     """One to four weeks ahead for every state, from every third week, beside a flat baseline."""
-    table, cuts, generator = (
-        read("flusight_2022_23").sort_values("target_end_date"),
-        {},
-        np.random.default_rng(0),
-    )
+    table = read("flusight_2022_23").sort_values("target_end_date")
+    cuts = {}
+    generator = np.random.default_rng(0)
     for number, (state, rows) in enumerate(table[table["location_name"] != "US"].groupby("location_name")):
         counts = rows["value_inc"].to_numpy(float)
         cuts |= {
             (state, cut): (counts[:cut], counts[cut : cut + 4])
-            for cut in range(4 + number % 3, 31, 3)
+            for cut in range(4 + (number + (not TUNING)) % 3, 31, 3)
             if counts[:cut].any()
         }
     rows = []
@@ -211,5 +213,5 @@ def flusight() -> pd.DataFrame:
 if __name__ == "__main__":
     use_compilation_cache()
     for job in (daily, hub, flusight):
-        if job.__name__ in (sys.argv[1:] or [job.__name__]):
+        if job.__name__ in (set(sys.argv[1:]) - {"--tuning"} or [job.__name__]):
             print(f"{job.__name__}\n{render_table(job())}\n", flush=True)

@@ -2,8 +2,7 @@
 
 The outbreaks come from a renewal equation that shares no code with the model: a gamma generation time,
 Poisson infections, half of them reported, weekday factors and gamma noise. R follows a lockdown, waves or a
-random
-walk.
+random walk. The fit is told the generation time, except in the rows called untold.
 """
 
 import sys
@@ -34,9 +33,7 @@ def reproduction(course: str, days: np.ndarray, generator: np.random.Generator) 
 
 
 def outbreak(rates: np.ndarray, first: float, generator: np.random.Generator) -> np.ndarray:
-    """Reported counts. The first `_BEFORE` values of R come before them, and `first` infections on
-    their eve.
-    """
+    """Reported counts. The first `_BEFORE` values of R come before them, and end with `first` infections."""
     mean, spread = GENERATION_TIME
     weights = np.diff(
         stats.gamma((mean / spread) ** 2, scale=spread**2 / mean).cdf(np.arange(_LONGEST + 1) + 0.5)
@@ -68,17 +65,26 @@ def main(replicates: int) -> pd.DataFrame:
         rates = reproduction(course, np.arange(-_BEFORE, generator.integers(35, 90)), generator)
         counts = outbreak(rates, 15 if course == "lockdown" else 200, generator)
         prompt = pd.DataFrame({"day": np.arange(len(counts)) + 1, "cases": counts})
-        for reports, data in (("prompt", prompt), ("late", late(counts, generator))):
+        known = {"generation_time": GENERATION_TIME}
+        arms = {
+            "prompt": (prompt, known),
+            "late": (late(counts, generator), known),
+            "prompt, untold": (prompt, {}),
+        }
+        mean, spread = GENERATION_TIME
+        growth = (rates[-1] ** (spread / mean) ** 2 - 1) * mean / spread**2  # By Euler and Lotka's equation.
+        for reports, (data, options) in arms.items():
             try:
-                fit = epidemic.fit(data, generation_time=GENERATION_TIME, cumulative=False, forecast=0)
+                fit = epidemic.fit(data, cumulative=False, forecast=0, **options)
             except PopestError as error:
                 print(seed, reports, error)
                 continue
-            now = fit.estimates["R_now"]
+            now, rate = fit.estimates["R_now"], fit.estimates["growth_rate"]
             row = {
                 "reports": reports,
                 "covered": now.lower <= rates[-1] <= now.upper,
                 "error": abs(now.estimate / rates[-1] - 1),
+                "growth_covered": rate.lower <= growth <= rate.upper,
             }
             if reports == "late":
                 nowcast = fit.tables["nowcast"].tail(7)
@@ -90,6 +96,7 @@ def main(replicates: int) -> pd.DataFrame:
         "fits": ("error", "size"),
         "covered": ("covered", "mean"),
         "median_error": ("error", "median"),
+        "growth_covered": ("growth_covered", "mean"),
     }
     return (
         pd.DataFrame(rows)

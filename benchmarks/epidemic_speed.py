@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,14 +86,20 @@ def gradient() -> Iterator[Comparison]:
     (ours, found), (theirs, expected) = time_call(lambda: fast(params)), time_call(lambda: slow(params))
     gap = np.abs(np.divide(jax.tree.leaves(found), jax.tree.leaves(expected)) - 1).max()
     assert gap < 1e-2, gap
+    empty, _ = time_call(partial(jax.jit(jax.value_and_grad(lambda p: sum(p.values()))), params), 0.2)
     yield Comparison(
         "epidemic gradient, 50 intervals",
         "diffrax, two states, default adjoint",
         ours,
         theirs,
         8,
-        f"value and gradient within {gap:.0e}",
+        f"value and gradient within {gap:.0e}; a call of nothing takes {1e6 * empty.run:.0f} microseconds",
     )
+    # As a sampler calls it, with no return to Python between gradients.
+    many = jax.tree.map(lambda value: value * jnp.linspace(0.99, 1.01, 500), params)
+    loops = (jax.jit(partial(jax.lax.map, function)) for function in (fast, slow))
+    ours, theirs = (time_call(partial(loop, many))[0] for loop in loops)
+    yield Comparison("500 of them in one compiled loop", "the same", ours, theirs, 8, "")
 
 
 def _ours(folder: Path, draws: int) -> Run:

@@ -1,8 +1,7 @@
 """Do the intervals cover? `python -m benchmarks.epidemic_study [--replicates N] [--store FILE] [DESIGN ...]`
 
 Each replicate is an exact stochastic epidemic, fitted by the default method, under constant transmission and
-by the paper's method. With
-`--store` finished replicates are kept, and a second run goes on from them.
+by the paper's method. With `--store` finished replicates are kept, and a second run goes on from them.
 """
 
 import argparse
@@ -13,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -20,8 +20,10 @@ from popest_jax import PopestError, epidemic
 from popest_jax.cli.common import use_compilation_cache
 from popest_jax.epidemic.data.layout import Layout
 from popest_jax.epidemic.data.reading import series_reader
-from popest_jax.epidemic.fitting.pipeline import estimate, prepare
+from popest_jax.epidemic.fitting import posterior
+from popest_jax.epidemic.fitting.estimation import Job, estimate, prepare, reported
 from popest_jax.epidemic.options import checked_options
+from popest_jax.inference.diagnostics import LEAST_ESS, summarise
 from popest_jax.inference.wald import normal_quantile
 from popest_jax.results import Estimate
 from popest_jax.results.text import render_table
@@ -62,8 +64,6 @@ DESIGNS = {
         _design(10_000, 20, 0.6, 0.2, 50, model="frailty", nu=1.0),
         {"model": "frailty", "population": 10_000, "reporting": 1, "fix": {"gamma": 0.2}},
     ),
-}
-FURTHER_DESIGNS = {
     "nothing_known": (_design(10_000, 20, 0.4, 0.2, 60), {}),
     "nothing_known_slow": (_design(30_000, 40, 0.3, 0.2, 100), {}),
     "nothing_known_fast": (_design(3_000, 10, 0.8, 0.2, 30), {}),
@@ -85,7 +85,7 @@ FURTHER_DESIGNS = {
 
 @in_float64
 def estimates_only(data: pd.DataFrame, options: Mapping[str, Any]) -> Mapping[str, Estimate]:
-    """The estimates of `epidemic.fit`, without the time spent on its forecast and checks."""
+    """The estimates of `epidemic.fit`, without the time to compile and run its forecast and checks."""
     given = _DEFAULTS | dict(options)
     settings = dataclasses.replace(checked_options(given), alone=False, leading=False)
     layout = Layout(
@@ -93,10 +93,18 @@ def estimates_only(data: pd.DataFrame, options: Mapping[str, Any]) -> Mapping[st
     )
     try:
         series = series_reader(read_table(data), layout).series(np.arange(len(data)))
-        found = estimate(*prepare(series, settings.models[0], settings), settings)[0]
+        job = Job(series, settings)
+        parameters, reporting, _ = prepare(job, settings.models[0])
+        if not parameters.by_filter:
+            found = estimate(job, parameters, reporting)[0]
+            return {} if found.problem else found.estimates
     except PopestError:
         return {}
-    return {} if found.problem else found.estimates
+    problem = posterior.pose(parameters, reporting, settings)
+    random = posterior.randomness(problem, settings)
+    draws = posterior.resample(jax.device_get(posterior.sample(problem, random)), random)
+    values = reported(parameters, posterior.values_at(problem, draws.normals), False, series.cases)
+    return {name: summarise(part, 0.95) for name, part in values.items() if draws.effective >= LEAST_ESS}
 
 
 def _imputed(counts: pd.DataFrame, step: float, seed: int) -> pd.DataFrame:
@@ -105,22 +113,20 @@ def _imputed(counts: pd.DataFrame, step: float, seed: int) -> pd.DataFrame:
 
 
 def replicate(name: str, index: int, methods: list[str]) -> Iterator[dict[str, Any]]:
-    process, told = (DESIGNS | FURTHER_DESIGNS)[name]
+    process, told = DESIGNS[name]
     seeds = range(1000 * index, 1000 * (index + 1))
     outbreaks = ((seed, epidemic.simulate(intervals=INTERVALS, seed=seed, **process)) for seed in seeds)
     seed, outbreak = next(
         pair for pair in outbreaks if pair[1].truth["infections"] > TAKE_OFF * process["population"]
     )
     for method in methods:
-        data, options = outbreak.data, told | METHODS.get(method, PLAIN) | {"seed": seed}
+        data, options = outbreak.data, told | METHODS.get(method, PLAIN)
         if method == "plain, DSA data":
             clean = process | {"reporting": 1, "cv": 0}
             data = epidemic.simulate(intervals=INTERVALS, seed=seed, process="dsa", **clean).data
         elif method == "plain, imputed times":
-            data, options = (
-                _imputed(data, process["step"], seed),
-                options | {"end": process["step"] * INTERVALS},
-            )
+            data = _imputed(data, process["step"], seed)
+            options = options | {"end": process["step"] * INTERVALS}
         found = estimates_only(data, options)
         for quantity in ("beta", "gamma", "R0", "nu"):
             if quantity in outbreak.truth and quantity not in told.get("fix", {}):
@@ -155,14 +161,13 @@ def summary(rows: pd.DataFrame) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "designs", nargs="*", default=list(DESIGNS), help=", ".join(DESIGNS | FURTHER_DESIGNS)
-    )
+    parser.add_argument("designs", nargs="*", default=list(DESIGNS), help=", ".join(DESIGNS))
     parser.add_argument("--replicates", type=int, default=500)
     parser.add_argument(
         "--methods",
         nargs="+",
-        default=["default", "constant", "plain", "plain, DSA data", "plain, imputed times"],
+        default=["default", "constant"],
+        help="also mle, plain, 'plain, DSA data' and 'plain, imputed times'",
     )
     parser.add_argument("--store", type=Path)
     arguments = parser.parse_args()

@@ -59,6 +59,64 @@ def generation_time_and_backtest(folder: Path) -> list[object]:
     return [*hundred_days(folder), "--generation-time", "5,2", "--backtest", 8]
 
 
+def fifty_backtests(folder: Path) -> list[object]:
+    return ["fit", data_file("epidemic/covid_england.csv"), "--backtest", 50]
+
+
+def _waves(days: int, first: float) -> np.ndarray:
+    rates = np.exp(0.25 * np.sin(np.arange(-40, days) / 12) - 0.01)
+    return renewal.outbreak(rates, first, np.random.default_rng(0))
+
+
+def thousand_days_of_waves(folder: Path) -> list[object]:
+    return fit_arguments(folder, pd.DataFrame({"day": range(1000), "cases": _waves(1000, 500)}))
+
+
+def constant_among_a_million(folder: Path) -> list[object]:
+    return fit_arguments(folder, _outbreak(10**6), "--transmission", "constant")
+
+
+def small_nowcast(folder: Path) -> list[object]:
+    return ["fit", data_file("epidemic/mers_korea_2015_linelist.csv"), "--as-of", "2015-06-12"]
+
+
+def nowcast_of_a_million_rows(folder: Path) -> list[object]:
+    reports = renewal.late(_waves(200, 5000), np.random.default_rng(0))
+    rows = reports.loc[reports.index.repeat(reports["cases"]), ["day", "report"]].rename(
+        columns={"day": "onset"}
+    )
+    return fit_arguments(folder, rows.apply(pd.to_datetime, unit="D", origin="2024-01-01"))
+
+
+def _delay_stream_and_imports(folder: Path, days: int) -> list[object]:
+    generator, counts = np.random.default_rng(0), _waves(days + 12, 300)
+    columns = {"cases": counts[12:], "deaths": generator.poisson(counts[:-12] / 30)}
+    data = pd.DataFrame({"day": range(days), "abroad": generator.poisson(2, days), **columns})
+    return fit_arguments(folder, data, "--delay=5,3", "--stream=deaths=17,9", "--imported-column=abroad")
+
+
+def further_data_for_40_days(folder: Path) -> list[object]:
+    return _delay_stream_and_imports(folder, 40)
+
+
+def further_data_for_400_days(folder: Path) -> list[object]:
+    return _delay_stream_and_imports(folder, 400)
+
+
+def prevalence_in_a_school(folder: Path) -> list[object]:
+    return [
+        "fit",
+        data_file("epidemic/flu_boarding_school_1978.csv"),
+        "--cases-column=in_bed",
+        "--prevalence",
+    ]
+
+
+def prevalence_for_500_days(folder: Path) -> list[object]:
+    ill = np.convolve(_waves(530, 500), np.exp(-np.arange(30) / 5), "valid")[:500].round()
+    return fit_arguments(folder, pd.DataFrame({"day": range(500), "cases": ill}), "--prevalence")
+
+
 def five_hundred_nowcasts(folder: Path) -> list[object]:
     """Regions with 60 days of reports, which come four days late."""
     generator, parts = np.random.default_rng(0), []
@@ -86,6 +144,15 @@ CASES = (
     million_cases,
     hundred_days,
     generation_time_and_backtest,
+    fifty_backtests,
+    thousand_days_of_waves,
+    constant_among_a_million,
+    small_nowcast,
+    nowcast_of_a_million_rows,
+    further_data_for_40_days,
+    further_data_for_400_days,
+    prevalence_in_a_school,
+    prevalence_for_500_days,
     five_hundred_nowcasts,
     twelve_pooled,
     five_hundred_groups_by_mle,

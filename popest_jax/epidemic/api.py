@@ -9,8 +9,9 @@ import numpy as np
 
 from popest_jax import options
 from popest_jax.epidemic.data.reading import series_reader
+from popest_jax.epidemic.fitting.estimation import Job
 from popest_jax.epidemic.fitting.groups import MOST_GROUPS, fit_groups
-from popest_jax.epidemic.fitting.pipeline import Job, fit_series
+from popest_jax.epidemic.fitting.pipeline import fit_series
 from popest_jax.epidemic.models.base import Dynamics
 from popest_jax.epidemic.options import Assignments, Wait, checked_layout, checked_options
 from popest_jax.epidemic.report.tables import TABLES

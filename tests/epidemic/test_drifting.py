@@ -12,7 +12,7 @@ import popest_jax
 from benchmarks import epidemic_renewal as renewal
 from popest_jax import InputError, epidemic
 from popest_jax.epidemic import api
-from popest_jax.epidemic.fitting import posterior
+from popest_jax.epidemic.fitting import batches
 
 DAYS = np.arange(-40, 84)
 RATES = 2.2 - 1.45 / (1 + np.exp((25 - DAYS) / 1.5))
@@ -163,15 +163,17 @@ def test_groups_give_their_own_answers_on_an_executor_and_in_a_batch(monkeypatch
             epidemic.fit(data, scheduler=executor, **options).tables["groups"], result.tables["groups"]
         )
     # The CPU stands in for an accelerator.
-    batches, original = [], posterior.sample_together
-    monkeypatch.setattr(posterior, "_LEAST_FOR_ACCELERATOR", 2)
+    alone, sizes, original = epidemic.fit(LOCKDOWN[:70], backtest=2), [], batches.fit_batch
+    monkeypatch.setattr(batches, "_LEAST_FOR_ACCELERATOR", 2)
+    monkeypatch.setattr(batches, "batch_size", lambda *_: 2)
     monkeypatch.setattr(
-        posterior,
-        "sample_together",
-        lambda some, checked, _: batches.append(len(some)) or original(some, checked, 2),
+        batches, "fit_batch", lambda *given: sizes.append(len(given[0].future.used)) or original(*given)
     )
     monkeypatch.setattr(api, "accelerator", lambda: "cpu")
-    batched = epidemic.fit(data, **options).tables["groups"]
-    pd.testing.assert_frame_equal(batched, result.tables["groups"], rtol=1e-3, atol=1e-3)
-    epidemic.fit(LOCKDOWN[:70], backtest=2)
-    assert batches == [3, 2]
+    batched, close = epidemic.fit(data, **options), {"rtol": 1e-3, "atol": 1e-3}
+    pd.testing.assert_frame_equal(batched.tables["groups"], table, **close)
+    for name, expected in result.groups["day 33"].tables.items():
+        pd.testing.assert_frame_equal(batched.groups["day 33"].tables[name], expected, **close)
+    scores = epidemic.fit(LOCKDOWN[:70], backtest=2).tables["backtest"]
+    pd.testing.assert_frame_equal(scores, alone.tables["backtest"], **close)
+    assert sizes == [2, 2, 2]

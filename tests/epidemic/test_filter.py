@@ -1,7 +1,5 @@
 """The filter, the smoother and the sampler, each beside a plain version or an exact answer."""
 
-import inspect
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,26 +7,15 @@ import pytest
 from scipy import integrate, linalg, stats
 
 from popest_jax import epidemic
-from popest_jax.epidemic.data.series import Series
-from popest_jax.epidemic.fitting import evidence, outlook, posterior
-from popest_jax.epidemic.fitting.pipeline import prepare
+from popest_jax.epidemic.fitting import batches, evidence, outlook, posterior
 from popest_jax.epidemic.fitting.weekdays import weekly_pattern
 from popest_jax.epidemic.models import MODELS
 from popest_jax.epidemic.models.stages import Chain, generation_moments, with_generation_time
-from popest_jax.epidemic.options import checked_options
 from popest_jax.epidemic.solvers import importance
-from popest_jax.epidemic.solvers.state_space import INERTIA
+from popest_jax.epidemic.solvers.state_space import INERTIA, ROUGHNESS
+from tests.epidemic.filters import job, posed
 
 pytestmark = pytest.mark.usefixtures("float64")
-
-DEFAULTS = {name: value.default for name, value in inspect.signature(epidemic.fit).parameters.items()}
-
-
-def posed(counts, **options):
-    checked = checked_options(DEFAULTS | options)
-    series = Series(np.arange(len(counts) + 1.0), np.asarray(counts, float), 0.0, 1.0, False, unit="day")
-    parameters, reporting = prepare(series, checked.models[0], checked)
-    return posterior.pose(parameters, reporting, checked), reporting, checked
 
 
 def dense_gaussian(days, p):
@@ -79,7 +66,7 @@ def test_the_filter_and_the_smoother_match_one_dense_gaussian():
     means, epidemic_part = 5e6 * masses, 5e6**2 * covariance
     total = epidemic_part + np.diag(0.5 * means + (0.004 * means) ** 2)
     counts = np.random.default_rng(0).multivariate_normal(means, total).round()
-    problem, reporting, _ = posed(counts, transmission="constant", fix="gamma=0.2")
+    problem, reporting = posed(counts, transmission="constant", fix="gamma=0.2")
     rest = posterior.values_at(problem, np.zeros((len(problem.free), 1)))
 
     def log_likelihood(**changed):
@@ -100,7 +87,7 @@ def test_the_filter_and_the_smoother_match_one_dense_gaussian():
 
 
 def test_drift_spreads_log_r_as_its_equation_says():
-    problem, reporting, _ = posed([100, np.nan, np.nan, np.nan, 100, 100])
+    problem, reporting = posed([100, np.nan, np.nan, np.nan, 100, 100])
     p = posterior.values_at(problem, np.zeros((len(problem.free), 1)))
     p |= {"size": np.array([1e12]), "rho": np.array([1e-6]), "beta": p["gamma"]}
     course = reporting.past()
@@ -108,7 +95,8 @@ def test_drift_spreads_log_r_as_its_equation_says():
     variance = outlook.smoothed(reporting.system, p, course)[1][5, 0, 0]
     drift, pull = p["drift"][0], p["pull"][0]
     matrix = np.array([[0, 1], [-pull / INERTIA, -1 / INERTIA]])
-    settled = linalg.solve_continuous_lyapunov(matrix, -np.diag([0, (drift / INERTIA) ** 2]))
+    shocks = [(ROUGHNESS * drift) ** 2, (drift / INERTIA) ** 2]
+    settled = linalg.solve_continuous_lyapunov(matrix, -np.diag(shocks))
     moved = linalg.expm(matrix * 6 / p["timescale"][0])
     expected = settled + moved @ (np.diag([0, drift**2 / (2 * INERTIA)]) - settled) @ moved.T
     assert variance == pytest.approx(expected[0, 0], rel=0.02)
@@ -120,7 +108,7 @@ def test_the_sampler_finds_a_thin_curved_ridge_and_its_mass():
             u[1], jnp.sin(u[0]) + 0.3 * u[0] ** 2, 0.01
         ) + jax.scipy.stats.norm.logpdf(u[2], 2, 0.001)
 
-    shocks = importance.shocks_for(np.random.default_rng(0), 64, 3)
+    shocks = importance.shocks_for(0, 64, 3)
     found = jax.device_get(jax.jit(lambda shocks: importance.sample(log_likelihood, shocks, 1000.0))(shocks))
     weights, log_mass = importance.pooled_weights(found.log_weights, np)
     grid = np.linspace(-5, 5, 2001)
@@ -131,17 +119,10 @@ def test_the_sampler_finds_a_thin_curved_ridge_and_its_mass():
         assert estimate == pytest.approx(np.average(grid**power, weights=density), abs=0.1)
 
 
-def test_a_batch_of_series_gives_their_own_samples_and_lowers_for_cuda():
-    series = [epidemic.simulate(intervals=days, seed=days, cv=0.2).data["cases"] for days in (20, 31, 25)]
-    problems, options = [posed(counts)[0] for counts in series], checked_options(DEFAULTS)
-    for problem, batched in zip(problems, posterior.sample_together(problems, options, 2), strict=True):
-        alone = posterior.sample(problem, options)
-        assert batched.rounds == alone.rounds
-        assert batched.points[: alone.rounds] == pytest.approx(alone.points[: alone.rounds], abs=1e-5)
-    arrays = jax.tree.map(lambda *parts: np.stack(parts), *(problem.arrays for problem in problems))
-    program = posterior.sample_batch.trace(
-        *problems[0][:2], arrays, *posterior.sampling_arguments(problems[0], options)
-    )
+def test_the_whole_batched_program_lowers_for_cuda_with_no_return_to_the_host():
+    jobs = [job(epidemic.simulate(intervals=days, seed=days, cv=0.2).data["cases"]) for days in (20, 31)]
+    program = batches.fit_batch.trace(*batches.arguments([batches.pose(one) for one in jobs], jobs[0]))
+    assert program.out_info.future.predictions.count.shape == (2, 14, 1, 4096)
     text = program.lower(lowering_platforms=("cuda",)).as_text()
     assert "callback" not in text and "lapack" not in text
 
@@ -178,9 +159,7 @@ def test_pareto_smoothing_agrees_with_arviz():
     dims = ("chain", "draw", "interval")
     groups = {"posterior": {"x": (dims, terms)}, "log_likelihood": {"y": (dims, terms)}}
     tree = xarray.DataTree.from_dict({name: xarray.Dataset(arrays) for name, arrays in groups.items()})
-    theirs, ours = (
-        arviz_stats.loo(tree, pointwise=True, reff=1.0),
-        evidence.leave_one_out(terms.reshape(4000, 12)),
-    )
+    theirs = arviz_stats.loo(tree, pointwise=True, reff=1.0)
+    ours = evidence.leave_one_out(terms.reshape(4000, 12))
     assert ours.terms == pytest.approx(theirs.elpd_i.to_numpy(), abs=1e-3)
     assert ours.shapes == pytest.approx(theirs.pareto_k.to_numpy(), abs=0.02)

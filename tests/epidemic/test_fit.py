@@ -141,14 +141,21 @@ def test_a_fit_that_does_not_converge_says_so(outbreak, popest, tmp_path):
     assert (run.status, run.out) == (3, "")
 
 
-def test_millions_of_cases_take_no_more_work(fitted, compilations):
+def test_millions_of_cases_compile_nothing_new(fitted, compilations):
     data = epidemic.simulate(population=10**8, initial=200_000, process="dsa").data
-    noisy = epidemic.simulate(population=10**8, initial=200_000, process="dsa", intervals=36, cv=0.1).data
     with compilations() as compiled:
         result = epidemic.fit(data, **KNOWN_PERIOD)
     assert compiled == [] and result.estimates["R0"].estimate == pytest.approx(2, rel=2e-3)
+    noisy = epidemic.simulate(population=10**8, initial=200_000, process="dsa", intervals=36, cv=0.1).data
     work = epidemic.fit(noisy, **KNOWN_PERIOD).details["sampler"]["evaluations"]
     assert work < 1.5 * fitted.details["sampler"]["evaluations"]
+
+
+@pytest.mark.parametrize("population", [10**5, 10**8])
+def test_a_large_clean_outbreak_gives_both_rates(population):
+    data = epidemic.simulate(population=population, initial=population // 500, process="dsa").data
+    found = epidemic.fit(data, transmission="constant").estimates
+    assert covers(found["R0"], 2) and covers(found["gamma"], 0.2)
 
 
 def test_before_the_peak_the_prior_decides_the_population(outbreak):
@@ -164,12 +171,14 @@ def test_a_given_population_covers_complete_and_partial_reporting():
         for seed, (name, share) in enumerate(runs.items())
     )
     fits = epidemic.fit(data, by="run", population=10_000, transmission="constant").groups
-    # This outbreak's luck makes the plain likelihood prefer R0 = 9 by 14 units.
+    # This outbreak's luck makes the plain likelihood prefer R0 = 9 by 14 units. The truth lies near the
+    # upper limit, whose Monte Carlo error must therefore be small.
     lucky = epidemic.simulate(intervals=50, step=1.2, seed=53_000).data
-    assert covers(epidemic.fit(lucky, population=10_000, transmission="constant").estimates["R0"], 2)
+    found = epidemic.fit(lucky, population=10_000, transmission="constant", draws=9000).estimates["R0"]
+    assert covers(found, 2)
     for name, share in runs.items():
         assert covers(fits[name].estimates["R0"], 2)
-        assert covers(fits[name].estimates["reporting"], min(share, 0.999))
+        assert fits[name].estimates["reporting"].lower <= share <= fits[name].estimates["reporting"].upper
 
 
 def test_a_long_series_at_the_edge_of_complete_reporting():

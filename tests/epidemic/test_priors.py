@@ -1,7 +1,5 @@
 """The prior parser, the options, and the coordinates that carry the priors."""
 
-import inspect
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,19 +10,17 @@ from numpyro import distributions
 from scipy import stats
 
 from popest_jax import InputError, PopestError, epidemic
-from popest_jax.epidemic.data.series import Series
 from popest_jax.epidemic.fitting.curve.problem import build_target
+from popest_jax.epidemic.fitting.estimation import prepare
 from popest_jax.epidemic.fitting.parameters import Stated
-from popest_jax.epidemic.fitting.pipeline import prepare
 from popest_jax.epidemic.fitting.priors import prior_from
 from popest_jax.epidemic.fitting.quantile_tables import NORMAL_GRID, log_quantiles
 from popest_jax.epidemic.options import checked_options
 from popest_jax.epidemic.parsing import FAMILIES, parse_distribution
 from popest_jax.inference.kernels import one_kernel
+from tests.epidemic.filters import DEFAULTS, job
 
 pytestmark = pytest.mark.usefixtures("float64")
-
-DEFAULTS = {name: value.default for name, value in inspect.signature(epidemic.fit).parameters.items()}
 
 
 @pytest.mark.parametrize(
@@ -168,9 +164,8 @@ def test_options_that_cannot_apply_are_refused(options, message):
     ],
 )
 def test_the_coordinates_invert_and_carry_the_right_jacobian(options):
-    settings = checked_options(DEFAULTS | options | {"transmission": "constant", "calibration": False})
-    series = Series(np.arange(21.0), np.full(20, 9.0), 0.0, 1.0, False, population=options.get("population"))
-    coordinates = build_target(*prepare(series, settings.models[0], settings), settings).coordinates
+    one = job(np.full(20, 9), transmission="constant", calibration=False, **options)
+    coordinates = build_target(*prepare(one, one.options.models[0])[:2], one.options).coordinates
 
     def logs_of(position):
         logs, jacobian = coordinates.unfold(position)

@@ -105,6 +105,8 @@ def test_a_lockdown_is_not_herd_immunity(table):
         europe, by="country", population="pop", as_of="2020-04-15", fix="infectious_period=5"
     )
     assert result.groups["Germany"].estimates["R_now"].upper < 1
+    # Without the factor for superspreading, erratic counts would show that nearly all cases were reported.
+    assert all(result.groups[name].estimates["reporting"].lower < 0.5 for name in ("Germany", "Italy"))
     for country, total in europe.groupby("country")["cases"].sum().items():
         outlook = result.groups[country].details["outlook"]
         assert outlook["attack_rate"]["lower"] < 0.03 and outlook["final_size"]["upper"] > total

@@ -32,7 +32,7 @@ def test_large_exact_epidemics_follow_the_limit(model):
     assert exact.to_numpy() == pytest.approx(limit.to_numpy(), abs=0.007)
 
 
-@pytest.mark.parametrize("model", ["sir", "frailty", "seir"])
+@pytest.mark.parametrize("model", MODEL_OPTIONS)
 def test_the_linear_noise_has_the_variance_of_the_exact_process(model, float64):
     options = {"beta": 0.6, "gamma": 0.3, **MODEL_OPTIONS[model]}
     runs = [
@@ -48,12 +48,10 @@ def test_the_linear_noise_has_the_variance_of_the_exact_process(model, float64):
         "introductions": 0,
         "timescale": 1,
     }
-    p, system = (
-        {name: np.array([value], float) for name, value in numbers.items()},
-        state_space.System(MODELS[model]),
-    )
-    row = filtering.Track(0.0, 8.0, *[0.0] * 9)
-    belief, _ = filtering.predict(system, filtering.first_belief(system, p), p, row, np.zeros(0), 2.0, None)
+    p = {name: np.array([value], float) for name, value in numbers.items()}
+    system = state_space.System(MODELS[model].with_degree(options.get("degree")))
+    row = state_space.Track(0.0, 8.0, *[0.0] * 9)
+    belief, _ = filtering.predict(system, state_space.first_belief(system, p), p, row, np.zeros(0), 2.0, None)
     assert 1e3 * belief.mean[-1, 0] == pytest.approx(totals.mean(), rel=0.05)
     assert 1e6 * belief.covariance[-1, -1, 0] == pytest.approx(totals.var(), rel=0.2)
     assert totals.var() > 3 * totals.mean() * (1 - totals.mean() / 1000)

@@ -1,75 +1,58 @@
 """Forecasts from earlier dates, made from what was known then, and scored against what followed."""
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from popest_jax.epidemic.data.series import Series
-from popest_jax.epidemic.fitting import outlook, posterior
-from popest_jax.epidemic.fitting.parameters import Parameters
+from popest_jax.epidemic.fitting import outlook
+from popest_jax.epidemic.fitting.batches import run_jobs
+from popest_jax.epidemic.fitting.estimation import Job, estimate, prepare
 from popest_jax.epidemic.fitting.reporting import Reporting
 from popest_jax.epidemic.options import Options
 from popest_jax.epidemic.report.scores import naive_forecast, weighted_interval_score
 from popest_jax.epidemic.report.tables import limits
 from popest_jax.errors import ConvergenceError, EstimationError, InputError, PopestError
-from popest_jax.inference.groups import attempted, run_groups
+from popest_jax.inference.groups import attempted
 
 _LEAST_HISTORY = 6
 _SETTLED = 0.95  # A count is scored only once this share of it has been reported.
 
 
-def origins(reporting: Reporting, count: int, ahead: int) -> list[int]:
+def _origins(reporting: Reporting, count: int, ahead: int) -> list[int]:
     """After how many intervals each forecast is made: the latest that can be scored, up to a week apart."""
     series, delay = reporting.series, reporting.delay
-    settled = (
-        len(series.counts)
-        if delay is None
-        else int(np.max(np.flatnonzero(delay.completeness >= _SETTLED), initial=-1) + 1)
-    )
-    last, first = (
-        settled - ahead,
-        _LEAST_HISTORY * (2 if series.step < 2 and settled - ahead - count > 11 else 1),
-    )
+    settled = len(series.counts)
+    if delay is not None:
+        settled = int(np.max(np.flatnonzero(delay.completeness >= _SETTLED), initial=-1) + 1)
+    last = settled - ahead
+    first = _LEAST_HISTORY * (2 if series.step < 2 and last - count > 11 else 1)
     if last - first + 1 < count:
         raise InputError(
             f"--backtest {count} needs {first + count - 1 + ahead} complete intervals for forecasts of "
-            f"{ahead}, and "
-            f"the series has {settled}. Lower --backtest or --forecast."
+            f"{ahead}, and the series has {settled}. Lower --backtest or --forecast."
         )
     spacing = min(7 if series.step < 2 else 1, (last - first) // max(count - 1, 1))
     return [last - spacing * back for back in reversed(range(count))]
 
 
 def backtest(
-    reporting: Reporting,
-    options: Options,
-    ahead: int,
-    prepare: Callable[..., tuple[Parameters, Reporting]],
-    estimate: Callable,
+    reporting: Reporting, options: Options, ahead: int
 ) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
     """One row of scores for each forecast, the forecasts themselves, and a note for each that failed."""
     series = reporting.series
 
-    def prepared(origin: int) -> tuple[int, Parameters, Reporting, Options]:
-        known = series.as_known_after(origin).checked()
+    def job(origin: int) -> Job:
+        known, edges = series.as_known_after(origin).checked(), series.edges[origin : origin + ahead + 1]
         steps = zip(options.changes, reporting.changes, strict=True)
-        then = dataclasses.replace(
-            options, changes=tuple(given for given, time in steps if time < known.edges[-1])
-        )
-        return origin, *prepare(known, options=then), then
+        changes = tuple(given for given, time in steps if time < known.edges[-1])
+        return Job(known, dataclasses.replace(options, changes=changes), edges - edges[0])
 
-    cuts = {
-        series.spelled(series.edges[origin]): attempted(prepared, origin)
-        for origin in origins(reporting, options.backtest, ahead)
-    }
-    samples = posterior.sample_on_accelerator(
-        {name: cut[1:] for name, cut in cuts.items() if isinstance(cut, tuple)}
-    )
-    jobs = {name: (*cut, samples.get(name)) if isinstance(cut, tuple) else cut for name, cut in cuts.items()}
-    found = run_groups(partial(_scored, series, ahead, estimate), jobs, label="Backtesting")
+    origins = _origins(reporting, options.backtest, ahead)
+    jobs = {series.spelled(series.edges[origin]): attempted(job, origin) for origin in origins}
+    found = run_jobs(partial(_scored, series), jobs, "Backtesting")
     failures = [
         f"No forecast could be made on {name}. {error}"
         for name, error in found.items()
@@ -84,16 +67,18 @@ def backtest(
     )
 
 
-def _scored(series: Series, ahead: int, estimate: Callable, job: tuple) -> tuple[pd.DataFrame, pd.DataFrame]:
-    origin, parameters, reporting, options, sample = job
-    found, past, _ = estimate(parameters, reporting, options, sample)
+def _scored(series: Series, job: Job) -> tuple[pd.DataFrame, pd.DataFrame]:
+    options, origin = job.options, len(job.series.counts)
+    parameters, reporting, own_edges = prepare(job, options.models[0])
+    found, past, _ = estimate(job, parameters, reporting)
+    ahead = len(own_edges) - 1
     if found.problem or past is None:
         raise ConvergenceError(found.problem or "The data leave the rates too open.")
     edges, truth = series.edges[origin : origin + ahead + 1], series.typical[origin : origin + ahead]
     if not (known := np.isfinite(truth)).any():
         raise EstimationError("No count was reported in the intervals that followed.")
-    generator, shift = np.random.default_rng([options.seed, 6]), series.origin - reporting.series.origin
-    draws = np.asarray(outlook.forecast(reporting, past, edges + shift, generator).predictions.count)[:, 0].T
+    future = job.batched.future if job.batched else outlook.forecast(reporting, past, own_edges, options.seed)
+    draws, generator = outlook.counts_ahead(reporting, future)[0], np.random.default_rng([options.seed, 7])
     history, made = reporting.series, series.labels(edges[0])
     rates, bands = history.typical / history.lengths, limits(draws, options.level)
     naive = {"naive_wis": 1} | (

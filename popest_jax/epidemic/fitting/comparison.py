@@ -14,10 +14,8 @@ from popest_jax.results import Result
 
 def preferred(fits: Mapping[str, tuple[Estimation, Result]]) -> Result:
     """The result of the best model, with the comparison and the others' results."""
-    results, found = (
-        {name: fit[1] for name, fit in fits.items()},
-        {name: fit[0] for name, fit in fits.items()},
-    )
+    results = {name: fit[1] for name, fit in fits.items()}
+    found = {name: fit[0] for name, fit in fits.items()}
     table, notes = (
         _by_evidence(found) if all(fit.evidence for fit in found.values()) else (_by_aic(results), [])
     )

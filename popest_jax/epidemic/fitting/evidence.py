@@ -17,6 +17,8 @@ UNRELIABLE_SHAPE = 0.7
 
 
 class Evidence(NamedTuple):
+    """A log marginal likelihood, and its Monte Carlo error."""
+
     log_value: float
     standard_error: float
 

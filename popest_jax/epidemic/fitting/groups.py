@@ -1,27 +1,22 @@
-"""Many series in one call, apart or partially pooled: on the cores, an accelerator or a cluster."""
+"""The groups of `--by`, fitted apart or partially pooled, and one table of them all."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from concurrent.futures import Executor
+from collections.abc import Mapping
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
 from popest_jax.epidemic.data.series import Series
-from popest_jax.epidemic.fitting import posterior
+from popest_jax.epidemic.fitting.batches import Jobs, Scheduler, run_jobs
+from popest_jax.epidemic.fitting.estimation import Job, estimate, prepare
 from popest_jax.epidemic.fitting.parameters import Stated
-from popest_jax.epidemic.fitting.pipeline import Job, estimate, fit_series, prepare
+from popest_jax.epidemic.fitting.pipeline import fit_series
 from popest_jax.epidemic.options import Options
 from popest_jax.epidemic.report import notes, tables
 from popest_jax.errors import ConvergenceError, EstimationError, InputError, PopestError
 from popest_jax.inference import diagnostics
-from popest_jax.inference.groups import attempted, run_groups
+from popest_jax.inference.groups import attempted
 from popest_jax.results import Result, describe, grouped
-
-Output = TypeVar("Output")
-Jobs = Mapping[str, Job | PopestError]
-Scheduler = str | Executor | None
 
 MOST_GROUPS = 20_000
 
@@ -29,13 +24,11 @@ MOST_GROUPS = 20_000
 def fit_groups(groups: Mapping[str, Series | PopestError], options: Options, scheduler: Scheduler) -> Result:
     """Each group's result, and one table of them all."""
     options = dataclasses.replace(options, alone=False, leading=False)
-    jobs, fields = (
-        {name: attempted(partial(Job, options=options), series) for name, series in groups.items()},
-        {},
-    )
+    jobs = {name: attempted(partial(Job, options=options), series) for name, series in groups.items()}
+    fields = {}
     if options.pool:
         jobs, fields = _pooled(jobs, options, scheduler)
-    results = _each("Fitting groups", fit_series, jobs, scheduler)
+    results = run_jobs(fit_series, jobs, "Fitting groups", scheduler)
     if all(isinstance(result, InputError) for result in results.values()):
         name, error = next(iter(results.items()))
         raise InputError(f"No group can be fitted. {name}: {error}")
@@ -68,35 +61,10 @@ def fit_groups(groups: Mapping[str, Series | PopestError], options: Options, sch
     )
 
 
-def _each(
-    label: str, function: Callable[[Job], Output], jobs: Jobs, scheduler: Scheduler
-) -> dict[str, Output | PopestError]:
-    """One series of each padded length goes first, alone, or every thread would compile the same programs."""
-    ready = {name: job for name, job in jobs.items() if isinstance(job, Job)}
-    first = {max((len(job.series.counts) - 1).bit_length(), 6): name for name, job in ready.items()}.values()
-    if scheduler is None and any(
-        job.options.accelerator and len(job.options.models) == 1 for job in ready.values()
-    ):
-        prepared = {name: attempted(_prepared, job) for name, job in ready.items()}
-        samples = posterior.sample_on_accelerator(
-            {name: parts for name, parts in prepared.items() if isinstance(parts, tuple)}
-        )
-        ready = {name: job._replace(sample=samples.get(name)) for name, job in ready.items()}
-    ready |= {
-        name: ready[name]._replace(options=dataclasses.replace(ready[name].options, leading=True))
-        for name in first
-    }
-    return run_groups(function, {**jobs, **ready}, label=label, first=list(first), scheduler=scheduler)
-
-
-def _prepared(job: Job) -> tuple:
-    return (*prepare(job.series, job.options.models[0], job.options), job.options)
-
-
 def _apart(job: Job) -> tuple[np.ndarray, Stated]:
     """Draws of the logarithm of what is pooled, and the prior that they were drawn under."""
-    parameters, reporting, options = _prepared(job)
-    found = estimate(parameters, reporting, options, job.sample)[0]
+    parameters, reporting, _ = prepare(job, job.options.models[0])
+    found = estimate(job, parameters, reporting)[0]
     if found.problem:
         raise ConvergenceError(found.problem)
     name, draws = "beta" if "beta" in parameters.priors else "R0", found.posterior
@@ -110,7 +78,7 @@ def _pooled(jobs: Jobs, options: Options, scheduler: Scheduler) -> tuple[Jobs, d
     """Each group with its prior from the others, and the fields of the result for them all."""
     from popest_jax.epidemic.fitting.pooling import SPREAD_PRIOR_SCALE, pooled  # NumPyro is slow to import.
 
-    first = _each("Fitting groups apart", _apart, jobs, scheduler)
+    first = run_jobs(_apart, jobs, "Fitting groups apart", scheduler)
     errors = {group: error for group, error in first.items() if isinstance(error, PopestError)}
     fits = {group: found for group, found in first.items() if isinstance(found, tuple)}
     if len(fits) < 2:
@@ -130,10 +98,8 @@ def _pooled(jobs: Jobs, options: Options, scheduler: Scheduler) -> tuple[Jobs, d
     name, again = stated.name, {**jobs, **errors}
     for group, job in jobs.items():
         if isinstance(job, Job) and group in fits:
-            priors, texts = (
-                {**options.priors, name: together.priors[group]},
-                {**options.prior_texts, name: "from the other groups"},
-            )
+            priors = {**options.priors, name: together.priors[group]}
+            texts = {**options.prior_texts, name: "from the other groups"}
             again[group] = job._replace(
                 options=dataclasses.replace(options, priors=priors, prior_texts=texts)
             )

@@ -1,6 +1,4 @@
-"""The course of the outbreak under draws of the parameters: its past, the nowcast, the forecast and
-the end.
-"""
+"""The outbreak under draws of the parameters: its past, the nowcast, the forecast and its end."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,18 +9,18 @@ from jaxtyping import Float
 from scipy.special import expit, logit, ndtri
 
 from popest_jax.epidemic.fitting.posterior import REPEATS
-from popest_jax.epidemic.fitting.present import present
 from popest_jax.epidemic.fitting.reporting import Edges, Reporting
 from popest_jax.epidemic.models.stages import generation_moments
 from popest_jax.epidemic.report.findings import Outlook, Paths, Values
 from popest_jax.epidemic.solvers import filtering, smoothing
-from popest_jax.epidemic.solvers.filtering import Belief, Course, Prediction
+from popest_jax.epidemic.solvers.filtering import Course
 from popest_jax.epidemic.solvers.importance import BATCH
-from popest_jax.epidemic.solvers.state_space import System
+from popest_jax.epidemic.solvers.state_space import Belief, System
+from popest_jax.epidemic.solvers.updating import Prediction
 
 _TAIL = 32  # Intervals followed at a time, past the forecast.
 _CHECKED = 256
-_BAND_DRAWS = 400
+_BAND_DRAWS = 1000
 
 
 class Followed(NamedTuple):
@@ -33,7 +31,12 @@ class Followed(NamedTuple):
     predictions: Prediction
 
     def take(self, draws: slice | np.ndarray) -> "Followed":
+        """Some of the draws."""
         return jax.tree.map(lambda part: part[..., draws], self)
+
+    def until(self, course: Course) -> "Followed":
+        """Without the course's padding."""
+        return self._replace(predictions=Prediction(*(part[: int(course.used)] for part in self.predictions)))
 
 
 def noisy_counts(
@@ -41,14 +44,13 @@ def noisy_counts(
 ) -> np.ndarray:
     """Poisson counts whose means have gamma noise with these relative variances."""
     shapes = 1 / np.clip(variances + 0 * means, 1e-12, 1e6)
-    return generator.poisson(np.minimum(generator.gamma(shapes, means.clip(0, 1e15) / shapes), 1e18)).astype(
-        float
-    )
+    rates = generator.gamma(shapes, means.clip(0, 1e15) / shapes)
+    return generator.poisson(np.minimum(rates, 1e18)).astype(float)
 
 
 def _blank(system: System, course: Course) -> tuple[Belief, np.ndarray]:
     rows, streams = len(system.rows), len(system.delays)
-    belief = Belief(*map(np.zeros, ((rows, BATCH), (rows, rows, BATCH), (streams, BATCH), BATCH)))
+    belief = Belief(*map(np.zeros, ((rows, BATCH), (rows, rows, BATCH), (streams, BATCH), BATCH, BATCH)))
     return belief, np.zeros((len(course.track.lengths), streams, 3, BATCH))
 
 
@@ -71,10 +73,11 @@ def _follow(
 
 
 def follow_past(reporting: Reporting, p: Values) -> Followed:
+    """The filter's pass through the series."""
     return _follow(reporting.system, p, reporting.past(), None, None)
 
 
-def follow_future(
+def _follow_future(
     reporting: Reporting, start: Followed, edges: Edges, generator: np.random.Generator
 ) -> Followed:
     """One future for each draw, over the intervals between these edges."""
@@ -83,79 +86,85 @@ def follow_future(
         course = reporting.future(edges[first : first + reporting.size + 1])
         start = _follow(reporting.system, start.values, course, start.belief, generator)
         parts.append(start.predictions)
-    found = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
-    # A rare draw explodes faster than the steps can follow. It has then reached everyone.
-    everyone = start.values["size"] * start.values["reporting"]
-    everyone = np.maximum(everyone, np.nanmax(reporting.series.typical))
-    ratios = [1, *(100 * reporting.constants[f"ratio {stream}"] for stream in range(1, found.count.shape[1]))]
-    counts = np.fmin(found.count, np.outer(ratios, everyone).round())
-    return start._replace(predictions=found._replace(count=counts))
+    return start._replace(predictions=jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts))
 
 
-def forecast(reporting: Reporting, past: Followed, edges: Edges, generator: np.random.Generator) -> Followed:
+def counts_ahead(reporting: Reporting, future: Followed) -> Float[np.ndarray, "stream draw interval"]:
+    """A rare draw explodes faster than the steps can follow. It has then reached everyone."""
+    counts = np.asarray(future.predictions.count)
+    everyone = np.maximum(
+        future.values["size"] * future.values["reporting"], np.nanmax(reporting.series.typical)
+    )
+    ratios = [1, *(100 * reporting.constants[f"ratio {stream}"] for stream in range(1, counts.shape[1]))]
+    return np.fmin(counts, np.outer(ratios, everyone).round()).transpose(1, 2, 0)
+
+
+def forecast_generator(seed: int) -> np.random.Generator:
+    """The forecast's own randomness, so that it is the same alone, in a backtest and in a batch."""
+    return np.random.default_rng([seed, 6])
+
+
+def forecast(reporting: Reporting, past: Followed, edges: Edges, seed: int) -> Followed:
     """`REPEATS` futures for each draw of the parameters."""
     count = len(past.values["beta"])
-    repeated = past._replace(predictions=Prediction(*(part[:0] for part in past.predictions)))
-    return follow_future(
-        reporting,
-        repeated.take(np.arange(count * (REPEATS if len(edges) > 1 else 1)) % count),
-        edges,
-        generator,
-    )
+    start = past._replace(predictions=Prediction(*(part[:0] for part in past.predictions)))
+    start = start.take(np.arange(count * (REPEATS if len(edges) > 1 else 1)) % count)
+    return _follow_future(reporting, start, edges, forecast_generator(seed))
 
 
-def _smoothing_batch(system: System, p: Values) -> Values:
-    return {name: np.resize(values, 128 if len(system.rows) <= 8 else 48) for name, values in p.items()}
+def smoothing_batch(system: System, p: Values) -> Values:
+    """The first draws, which are enough for a band."""
+    chosen = np.arange(128 if len(system.rows) <= 8 else 48)
+    return {name: values[chosen % len(values)] for name, values in p.items()}
 
 
 def smoothed(system: System, p: Values, course: Course) -> tuple[jax.Array, jax.Array, smoothing.Trace]:
     """`smoothing.smooth` for the first draws."""
-    return smoothing.smooth(system, _smoothing_batch(system, p), course)
+    return smoothing.smooth(system, smoothing_batch(system, p), course)
 
 
 def compilers(reporting: Reporting, p: Values) -> list[Callable[[], object]]:
-    """What compiles the outlook's two programs, for threads to call beside other work. `p` gives only
-    names.
-    """
+    """What compiles the two programs, for threads to call beside other work. `p` gives only names."""
     system, course, p = reporting.system, reporting.past(), {name: np.ones(BATCH) for name in p}
     following = filtering.follow.lower(system, p, course, *_blank(system, course), np.bool_(False))
-    return [following.compile, smoothing.smooth.lower(system, _smoothing_batch(system, p), course).compile]
-
-
-def now(reporting: Reporting, past: Followed, generator: np.random.Generator) -> Values:
-    time, changes = float(reporting.series.edges[-1]), len(reporting.changes)
-    return present(reporting.system, past.values, past.belief, time, changes, REPEATS, generator)
+    return [following.compile, smoothing.smooth.lower(system, smoothing_batch(system, p), course).compile]
 
 
 def outlook(
-    reporting: Reporting, past: Followed, present: Values, ahead: int, generator: np.random.Generator
+    reporting: Reporting,
+    past: Followed,
+    future: Followed,
+    edges: Edges,
+    smooth: tuple[jax.Array, ...],
+    now: Values,
+    generator: np.random.Generator,
 ) -> Outlook:
-    series, system, used = reporting.series, reporting.system, len(reporting.series.counts)
-    means, variances = (
-        np.asarray(part)[:used].T for part in smoothed(system, past.values, reporting.past())[:2]
-    )
-    # Normal on the log scale, over the parameters and the state together.
-    scores = generator.permuted(
-        np.tile(ndtri((np.arange(_BAND_DRAWS) + 0.5) / _BAND_DRAWS), (used, 1)), axis=1
-    ).T
-    spreads = np.sqrt(np.nanvar(means, 0) + np.nanmean(np.log1p(variances), 0)).clip(0, 3)
-    reproduction, *expected = np.exp(np.nanmean(means, 0)[:, None] + spreads[:, None] * scores)
-    noise = past.predictions.noise[..., :_BAND_DRAWS].T.swapaxes(0, 1)
+    """From the filter's passes through the `past` and over these `edges`, and the smoother's."""
+    used = len(reporting.series.counts)
+    means, variances = (np.asarray(part)[:used].T for part in smooth[:2])
+    reproduction, *expected = _bands(means, variances, generator)
+    noise = past.predictions.noise[..., np.arange(_BAND_DRAWS) % len(means)].T.swapaxes(0, 1)
     checked = past.take(slice(_CHECKED)).predictions
-    edges = series.future_edges(ahead)
-    future = forecast(reporting, past, edges, generator)
     return Outlook(
-        now=present,
+        now=now,
         reproduction=reproduction,
         expected=expected,
         scattered=[noisy_counts(*pair, generator) for pair in zip(expected, noise, strict=True)],
         replicates=noisy_counts(*(np.asarray(part)[:, 0].T for part in checked[:2]), generator=generator),
         edges=edges,
-        forecasts=list(future.predictions.count.transpose(1, 2, 0)),
+        forecasts=list(counts_ahead(reporting, future)),
         totals=_totals(reporting, future, edges, means[:, 1], generator),
         nowcast=_nowcast(reporting, past, means[:, 1], variances[:, 1], generator),
         completeness=reporting.delay and reporting.delay.completeness,
     )
+
+
+def _bands(means: Paths, variances: Paths, generator: np.random.Generator) -> Paths:
+    """Draws of each quantity, from the smoother's moments of its logarithm under draws of the parameters."""
+    scores = generator.permutation(ndtri((np.arange(_BAND_DRAWS) + 0.5) / _BAND_DRAWS))[:, None, None]
+    sound = np.flatnonzero(np.isfinite(means + variances).all((1, 2)))
+    chosen = np.resize(sound, _BAND_DRAWS)
+    return np.exp(means[chosen] + np.sqrt(np.log1p(variances[chosen])).clip(0, 3) * scores).swapaxes(0, 1)
 
 
 def _nowcast(
@@ -184,24 +193,22 @@ def _nowcast(
 def _totals(
     reporting: Reporting, future: Followed, edges: Edges, log_counts: Paths, generator: np.random.Generator
 ) -> Values:
-    """Follow the outbreak to its end. The final size is infinite in a draw that has not ended by the
-    horizon.
-    """
+    """Follow the outbreak to its end. The final size is infinite in a draw that has not ended by then."""
     series, drifting = reporting.series, reporting.system.drifting
     future = future.take(slice(BATCH if drifting else 2 * BATCH))
     future = future._replace(values=future.values | {"introductions": 0 * future.values["beta"]})
     longest = max(
         float(np.median(generation_moments(reporting.system.dynamics, future.values)[0])), series.step
     )
-    counts, means, ended = future.predictions.count[:, 0], future.predictions.mean[:, 0], np.zeros(1, bool)
+    counts = counts_ahead(reporting, future)[0].T
+    means = future.predictions.mean[:, 0]
+    ended = np.zeros(1, bool)
     for turn in range(2 if drifting else 8):
         lengths = np.full(_TAIL, longest * 1.5**turn) if turn else np.geomspace(series.step, longest, _TAIL)
         more = edges[-1] + np.append(0, np.cumsum(lengths))
-        future, edges = follow_future(reporting, future, more, generator), np.append(edges, more[1:])
-        counts, means = (
-            np.vstack([old, new[:, 0]])
-            for old, new in ((counts, future.predictions.count), (means, future.predictions.mean))
-        )
+        future, edges = _follow_future(reporting, future, more, generator), np.append(edges, more[1:])
+        counts = np.vstack([counts, counts_ahead(reporting, future)[0].T])
+        means = np.vstack([means, future.predictions.mean[:, 0]])
         ended = (means[-1] < 0.02) | ((means[-1] < 2e-4 * series.cases) & (means[-1] < means[-4:-1].min(0)))
         if ended.all():
             break
@@ -219,7 +226,8 @@ def _totals(
     curve = np.exp(log_counts) / (track.factors[:used, 0] * expit(track.log_odds[:used]))
     factors = series.weekdays(edges) @ (reporting.patterns[0].latest if reporting.patterns[0] else np.ones(7))
     rates = np.hstack([curve[np.arange(len(attack)) % len(curve)], means.T / factors])
-    peak = _peak_times(all_edges, np.nan_to_num(rates / (1 if series.prevalence else np.diff(all_edges))))
+    lengths = 1 if series.prevalence else np.diff(all_edges)
+    peak = _peak_times(all_edges, np.nan_to_num(rates.clip(0, 1e30) / lengths))
     sound = np.isfinite(attack) & ~np.isnan(final)
     return {"peak_time": peak[sound], "final_size": final[sound], "attack_rate": attack[sound]}
 

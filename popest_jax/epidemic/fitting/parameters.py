@@ -20,9 +20,8 @@ _PRIORS = {
     "R0": "LogNormal(0.7, 1)",
     "rho": "LogNormal(-8, 3.5)",
     "reporting": "Kumaraswamy(0.5, 1)",
-    "cv": "Exponential(3)",
-    "drift": "LogNormal(-1.1, 0.55)",
-    "pull": "LogNormal(-1.9, 0.7)",
+    "drift": "0.03 + LogLogistic(-1.35, 0.35)",
+    "pull": "LogNormal(-1.95, 0.9)",
     "randomness": "1 + LogLogistic(0, 1.2)",
     "lateness": "LogNormal(0, 1)",
 }
@@ -76,6 +75,7 @@ class Parameters:
 
 
 def is_drifting(series: Series, options: Options) -> bool:
+    """Whether transmission drifts: as asked, or else unless an option or exact times imply one curve."""
     if options.transmission:
         return options.transmission == "drifting"
     constant = options.noise == "multinomial" or options.method == "mle" or options.changes
@@ -135,10 +135,8 @@ def choose_parameters(series: Series, dynamics: Dynamics, options: Options) -> P
         elif name == "N" and not by_filter:
             priors[name], texts[name] = None, "proportional to 1/N"
         else:
-            text, complete = (
-                _default_prior(name, series, dynamics, drifting),
-                COMPLETE * (name == "reporting"),
-            )
+            text = _default_prior(name, series, dynamics, drifting, by_filter)
+            complete = COMPLETE * (name == "reporting")
             priors[name] = Stated(name, text, low, high, complete=complete)
             texts[name] = f"1 with probability {complete:.2g}, and otherwise {text}" if complete else text
     changes, usual = _change_times(series, options), len(dynamics.stages) / _typical_generation(series)
@@ -222,11 +220,13 @@ def _ranges(fixed: Mapping[str, float], r0_range: tuple[float, float]) -> dict[s
     return ranges
 
 
-def _default_prior(name: str, series: Series, dynamics: Dynamics, drifting: bool) -> str:
+def _default_prior(name: str, series: Series, dynamics: Dynamics, drifting: bool, by_filter: bool) -> str:
     if name in dynamics.own and (prior := dynamics.own[name].prior):
         return prior
-    if name.startswith(("change_", "cv ")):
-        return _PRIORS["cv"] if name.startswith("cv") else "LogNormal(0, 1)"
+    if name.startswith("change_"):
+        return "LogNormal(0, 1)"
+    if name.partition(" ")[0] == "cv":
+        return "0.004 + " * by_filter + "Exponential(3)"  # The floor bounds the sampler's work.
     if name == "N":
         cases = max(series.cases, 1)
         if drifting:  # The odds against having been infected so far are about 20, within a factor of 50.
@@ -241,7 +241,7 @@ def _default_prior(name: str, series: Series, dynamics: Dynamics, drifting: bool
     if not drifting:
         # With R0 = 2, the standard deviation of the infection times is about two infectious periods.
         return f"LogNormal({math.log(2 / series.spread):.2f}, 1.25)"
-    return f"LogNormal({math.log(len(dynamics.stages) / _typical_generation(series)):.2f}, 0.7)"
+    return f"LogNormal({math.log(len(dynamics.stages) / _typical_generation(series)):.2f}, 0.9)"
 
 
 def _typical_generation(series: Series) -> float:

@@ -3,24 +3,21 @@
 import dataclasses
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from popest_jax.epidemic.data.series import Series
-from popest_jax.epidemic.fitting import backtest, estimation, outlook
+from popest_jax.epidemic.fitting import backtest, outlook
 from popest_jax.epidemic.fitting.comparison import preferred
-from popest_jax.epidemic.fitting.outlook import Followed
-from popest_jax.epidemic.fitting.parameters import Parameters, choose_parameters, is_drifting
-from popest_jax.epidemic.fitting.reporting import Reporting, describe_reporting
+from popest_jax.epidemic.fitting.estimation import Job, estimate, prepare
+from popest_jax.epidemic.fitting.parameters import Parameters
+from popest_jax.epidemic.fitting.reporting import Reporting
 from popest_jax.epidemic.models.base import Dynamics
 from popest_jax.epidemic.options import Options
 from popest_jax.epidemic.report import checks, notes, plots, tables
-from popest_jax.epidemic.report.findings import Estimation, Outlook, Values
-from popest_jax.epidemic.solvers.importance import Sample
+from popest_jax.epidemic.report.findings import Estimation, Outlook
 from popest_jax.errors import ConvergenceError, EstimationError
-from popest_jax.inference.diagnostics import summarise
 from popest_jax.results import Result
 
 
@@ -41,55 +38,17 @@ class Fitted:
     models: Mapping[str, Result] = dataclasses.field(default_factory=dict)
 
 
-class Job(NamedTuple):
-    """A series to fit, with the sample of its parameters if that was taken in a batch with others."""
-
-    series: Series
-    options: Options
-    sample: Sample | None = None
-
-
-def prepare(series: Series, dynamics: Dynamics, options: Options) -> tuple[Parameters, Reporting]:
-    """The model's parameters, and how the series was reported."""
-    if (options.calibration or is_drifting(series, options)) and not options.changes:
-        series = series.from_first_case()
-    parameters = choose_parameters(series, dynamics, options)
-    return parameters, describe_reporting(series, parameters, options)
-
-
 def fit_series(job: Job) -> Result:
     """Fit each model, and give the result of the one that the data prefer."""
     fits = {model.name: _fit_model(job, model) for model in job.options.models}
     return next(iter(fits.values()))[1] if len(fits) == 1 else preferred(fits)
 
 
-def estimate(
-    parameters: Parameters, reporting: Reporting, options: Options, sample: Sample | None = None
-) -> tuple[Estimation, Followed | None, Values]:
-    """The parameters, the filter's pass through the series under them, and R and the growth rate now."""
-    if parameters.by_filter:
-        return estimation.estimate(parameters, reporting, options, sample)
-    from popest_jax.epidemic.fitting.curve import (
-        estimation as curve,
-    )  # NumPyro and diffrax are slow to import.
-
-    found = curve.estimate(parameters, reporting, options)
-    if found.problem or found.values is None:
-        return found, None, {}
-    past = outlook.follow_past(reporting, found.values)
-    if (sound := np.asarray(np.isfinite(past.belief.covariance).all((0, 1)))).mean() < 0.95:
-        return found, None, {}
-    past = past.take(sound)
-    now = outlook.now(reporting, past, np.random.default_rng([options.seed, 5]))
-    estimates = {**found.estimates, **{name: summarise(draws, options.level) for name, draws in now.items()}}
-    return dataclasses.replace(found, estimates=estimates), past, now
-
-
 def _fit_model(job: Job, dynamics: Dynamics) -> tuple[Estimation, Result]:
     options, generator = job.options, np.random.default_rng([job.options.seed, 1])
-    parameters, reporting = prepare(job.series, dynamics, options)
+    parameters, reporting, edges = prepare(job, dynamics)
     series = reporting.series
-    found, past, now = estimate(parameters, reporting, options, job.sample)
+    found, past, now = estimate(job, parameters, reporting)
     result = Result(
         family="epidemic",
         headline=notes.headline(found, series, None, options.level),
@@ -111,9 +70,8 @@ def _fit_model(job: Job, dynamics: Dynamics) -> tuple[Estimation, Result]:
     )
     if found.problem:
         raise ConvergenceError(f"{dynamics.name}: " * (len(options.models) > 1) + found.problem, result)
-    ahead = _horizon(series, options, parameters.drifting)
     if past is None:
-        if ahead:
+        if len(edges) > 1:
             raise EstimationError(
                 "The data leave the rates too open for a forecast. Fix the infectious period with "
                 "--fix, or use --method nuts."
@@ -122,24 +80,20 @@ def _fit_model(job: Job, dynamics: Dynamics) -> tuple[Estimation, Result]:
         return found, dataclasses.replace(
             result, notes=[*result.notes, note], fitted=Fitted(series, np.zeros((0, 0)))
         )
-    result = _completed(
-        result, found, series, outlook.outlook(reporting, past, now, ahead, generator), options
-    )
+    if job.batched:
+        future, smooth = job.batched.future, job.batched.smooth
+    else:
+        future = outlook.forecast(reporting, past, edges, options.seed)
+        smooth = outlook.smoothed(reporting.system, past.values, reporting.past())[:2]
+    ahead = outlook.outlook(reporting, past, future, edges, smooth, now, generator)
+    result = _completed(result, found, series, ahead, options)
     if reporting.delay:
         result = dataclasses.replace(
             result, details={**result.details, "mean_report_delay": reporting.delay.mean}
         )
     if options.backtest:
-        result = _backtested(result, reporting, dynamics, options, ahead or _horizon(series, options, True))
+        result = _backtested(result, reporting, dynamics, options, len(edges) - 1 or series.usual_horizon)
     return found, result
-
-
-def _horizon(series: Series, options: Options, drifting: bool) -> int:
-    if options.forecast is not None:
-        return options.forecast
-    return drifting * (
-        14 if series.step < 2 and (series.unit == "day" or (series.unit is None and series.step == 1)) else 4
-    )
 
 
 def _model_facts(parameters: Parameters, series: Series, options: Options) -> dict[str, object]:
@@ -204,12 +158,9 @@ def _completed(result: Result, found: Estimation, series: Series, ahead: Outlook
 def _backtested(
     result: Result, reporting: Reporting, dynamics: Dynamics, options: Options, ahead: int
 ) -> Result:
-    options = dataclasses.replace(
-        options, transmission=result.model["transmission"], alone=False, leading=False
-    )
-    scores, bands, failures = backtest.backtest(
-        reporting, options, ahead, partial(prepare, dynamics=dynamics), estimate
-    )
+    chosen = {"models": (dynamics,), "transmission": result.model["transmission"]}
+    options = dataclasses.replace(options, alone=False, leading=False, **chosen)
+    scores, bands, failures = backtest.backtest(reporting, options, ahead)
     summary = tables.backtest_summary(scores)
     return dataclasses.replace(
         result,

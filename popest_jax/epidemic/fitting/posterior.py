@@ -4,15 +4,15 @@ Each parameter is its prior's quantile function of one standard normal coordinat
 one compiled program serves them all, and many series can run under `vmap`.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+import dataclasses
+from collections.abc import Mapping
 from types import ModuleType
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 from scipy.special import gammaln
 
 from popest_jax.epidemic.fitting.parameters import Parameters
@@ -23,9 +23,7 @@ from popest_jax.epidemic.models.stages import first_growth
 from popest_jax.epidemic.options import Options
 from popest_jax.epidemic.solvers import filtering, importance
 from popest_jax.epidemic.solvers.filtering import Course
-from popest_jax.epidemic.solvers.state_space import System
-from popest_jax.errors import EstimationError
-from popest_jax.runtime import batch_size
+from popest_jax.epidemic.solvers.state_space import Either, System
 
 REPEATS = 4  # Each draw of the parameters gives this many of the state and of the future.
 
@@ -33,19 +31,20 @@ _ROUNDS = 128
 _EFFECTIVE_SHARE = 0.14  # Of the draws asked for.
 _MOST_EFFECTIVE = 5000
 _MOST_DRAWS = 8192
-_LEAST_FOR_ACCELERATOR = 64
-_LARGEST_BATCH = 1024
 
 
-class Problem(NamedTuple):
-    """All that the sampler needs. `system` and `free` decide the program, and the rest are its arguments."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """All that the sampler needs. `system` and the names of the `free` parameters decide the program.
 
-    system: System
-    free: tuple[str, ...]
-    arrays: "_Arrays"
+    Attributes:
+        quantiles: each free parameter's prior, as `log_quantiles` gives it.
+        removals: how many infectious periods ended, and the total time seen infectious.
+    """
 
-
-class _Arrays(NamedTuple):
+    system: System = dataclasses.field(metadata={"static": True})
+    free: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     quantiles: Float[ArrayLike, "coordinate knot"]
     fixed: Mapping[str, ArrayLike]
     course: Course
@@ -53,19 +52,28 @@ class _Arrays(NamedTuple):
     removals: Float[ArrayLike, " 2"] | None
 
 
+class Randomness(NamedTuple):
+    """The sampler's shocks, the effective size wanted, and the shuffled quantiles at which to resample.
+
+    They are the same for every series of a run.
+    """
+
+    shocks: Float[np.ndarray, "round coordinate draw"]
+    wanted: np.float64
+    places: Float[np.ndarray, " draw"]
+
+
 class Draws(NamedTuple):
-    """Equally weighted draws, and what the weights that they came from say.
+    """Equally weighted draws of the standard normal coordinates, and what their weights said.
 
     Attributes:
-        normals: the standard normal coordinates behind `values`.
         log_evidence: of the counts, without their factorials.
     """
 
-    values: dict[str, Float[np.ndarray, " draw"]]
-    normals: Float[np.ndarray, "coordinate draw"]
-    effective: float
-    log_evidence: float
-    evaluations: int
+    normals: Float[Either, "coordinate draw"]
+    effective: Float[Either, ""]
+    log_evidence: Float[Either, ""]
+    rounds: Int[Either, ""]
 
 
 def known_values(parameters: Parameters, reporting: Reporting, options: Options) -> dict[str, float]:
@@ -83,6 +91,7 @@ def known_values(parameters: Parameters, reporting: Reporting, options: Options)
 
 
 def pose(parameters: Parameters, reporting: Reporting, options: Options) -> Problem:
+    """The series and the priors as problem."""
     times, removals = reporting.series.times, None
     if times is not None and (infectious := times.periods.sum() + times.censored.sum()) > 0:
         removals = np.array([len(times.periods), infectious])
@@ -90,19 +99,19 @@ def pose(parameters: Parameters, reporting: Reporting, options: Options) -> Prob
     known = known_values(parameters, reporting, options)
     fixed = {name: np.float64(value) for name, value in known.items() if name not in priors}
     quantiles = np.array([log_quantiles(stated) for stated in priors.values()])
-    arrays = _Arrays(quantiles, fixed, reporting.past(), np.array(parameters.r0_range), removals)
-    return Problem(reporting.system, tuple(priors), arrays)
+    r0_range = np.array(parameters.r0_range)
+    return Problem(reporting.system, tuple(priors), quantiles, fixed, reporting.past(), r0_range, removals)
 
 
 def values_at(problem: Problem, normals: Float[ArrayLike, "coordinate draw"], xp: ModuleType = np) -> dict:
     """The filter's parameters at these standard normal coordinates."""
-    (system, free, arrays), model = problem, problem.system.dynamics
+    system, model = problem.system, problem.system.dynamics
     places = xp.clip(
         (normals - NORMAL_GRID[0]) / (NORMAL_GRID[1] - NORMAL_GRID[0]), 0, len(NORMAL_GRID) - 1.001
     )
-    below, above = (xp.take_along_axis(arrays.quantiles, places.astype(int) + k, 1) for k in (0, 1))
-    p = dict(zip(free, xp.exp(below + places % 1 * (above - below)), strict=True))
-    p |= {name: value + 0 * places[0] for name, value in arrays.fixed.items()}
+    below, above = (xp.take_along_axis(problem.quantiles, places.astype(int) + k, 1) for k in (0, 1))
+    p = dict(zip(problem.free, xp.exp(below + places % 1 * (above - below)), strict=True))
+    p |= {name: value + 0 * places[0] for name, value in problem.fixed.items()}
     if "N" in p:
         p["size"] = p.pop("N") / p["reporting"]
     if "R0" in p:
@@ -118,96 +127,48 @@ def values_at(problem: Problem, normals: Float[ArrayLike, "coordinate draw"], xp
 
 def log_likelihood(problem: Problem, p: Named) -> Float[Array, " draw"]:
     """Of the counts and of any infectious periods. Minus infinity outside the parameters' joint range."""
-    system, _, arrays = problem
-    total = filtering.log_likelihood(system, p, arrays.course)
-    if arrays.removals is not None:
-        (ended, infectious), rate = jnp.asarray(arrays.removals), system.dynamics.removal_rate(p)
+    system = problem.system
+    total = filtering.log_likelihood(system, p, problem.course)
+    if problem.removals is not None:
+        (ended, infectious), rate = jnp.asarray(problem.removals), system.dynamics.removal_rate(p)
         total += ended * jnp.log(rate) - rate * infectious
-    (low, high), r0 = jnp.asarray(arrays.r0_range), system.dynamics.basic_reproduction(p)
+    (low, high), r0 = jnp.asarray(problem.r0_range), system.dynamics.basic_reproduction(p)
     return jnp.where((p["rho"] <= 1) & (r0 >= low * (1 - 1e-9)) & (r0 < high), total, -jnp.inf)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def sample_one(
-    system: System, free: tuple[str, ...], arrays: _Arrays, shocks: Array, wanted: Array
-) -> importance.Sample:
-    problem = Problem(system, free, arrays)
-    curved = tuple(index for index, name in enumerate(free) if not index or name in ("R0", "beta"))
-    return importance.sample(
-        lambda normals: log_likelihood(problem, values_at(problem, normals, jnp)), shocks, wanted, curved
+def randomness(problem: Problem, options: Options) -> Randomness:
+    """For as many draws as the options ask, in whole batches."""
+    asked = options.chains * options.draws
+    wanted = max(min(_EFFECTIVE_SHARE * asked, _MOST_EFFECTIVE), min(560, asked))
+    count = importance.BATCH * max(-(-min(asked // REPEATS, _MOST_DRAWS) // importance.BATCH), 4)
+    places = (np.random.default_rng([options.seed, 4]).permutation(count) + 0.5) / count
+    return Randomness(
+        importance.shocks_for(options.seed, _ROUNDS, len(problem.free)), np.float64(wanted), places
     )
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def sample_batch(
-    system: System, free: tuple[str, ...], arrays: _Arrays, shocks: Array, wanted: Array
-) -> importance.Sample:
-    """`sample_one` for series stacked on a first axis, as one program with no return to the host."""
-    return jax.vmap(lambda one: sample_one(system, free, one, shocks, wanted))(arrays)
+@jax.jit
+def sample(problem: Problem, random: Randomness) -> importance.Sample:
+    """Weighted draws of the standard normal coordinates."""
+    names = [name.partition(" ")[0] for name in problem.free]
+    return importance.sample(
+        lambda normals: log_likelihood(problem, values_at(problem, normals, jnp)),
+        jnp.asarray(random.shocks),
+        jnp.asarray(random.wanted),
+        curved=tuple(index for index, name in enumerate(names) if not index or name in ("R0", "beta")),
+        scales=tuple(index for index, name in enumerate(names) if name == "cv"),
+    )
 
 
-def sampling_arguments(problem: Problem, options: Options) -> tuple[np.ndarray, np.float64]:
-    """The sampler's randomness and its goal. They are the same for every series of a run."""
-    wanted = min(_EFFECTIVE_SHARE * options.chains * options.draws, _MOST_EFFECTIVE)
-    shocks = importance.shocks_for(np.random.default_rng(options.seed), _ROUNDS, len(problem.free))
-    return shocks, np.float64(max(wanted, min(560, options.chains * options.draws)))
-
-
-def sample(problem: Problem, options: Options) -> importance.Sample:
-    return jax.device_get(sample_one(*problem, *sampling_arguments(problem, options)))
-
-
-def sample_together(problems: Sequence[Problem], options: Options, batch: int) -> list[importance.Sample]:
-    """What `sample` gives for each, from batches of the problems that share a program."""
-    kinds: dict[object, list[int]] = {}
-    for index, (system, free, arrays) in enumerate(problems):
-        leaves, structure = jax.tree.flatten(arrays)
-        kinds.setdefault((system, free, structure, *map(np.shape, leaves)), []).append(index)
-    found = {}
-    for members in kinds.values():
-        first, size = problems[members[0]], min(batch, len(members))
-        for start in range(0, len(members), size):
-            chosen = np.resize(members[start : start + size], size)  # Repeats fill the last batch.
-            arrays = jax.tree.map(
-                lambda *parts: np.stack(parts), *(problems[index].arrays for index in chosen)
-            )
-            samples = jax.device_get(sample_batch(*first[:2], arrays, *sampling_arguments(first, options)))
-            most = samples.rounds.max()
-            for place, index in enumerate(chosen):
-                points, log_weights = (np.array(part[place, :most]) for part in samples[:2])
-                found[index] = importance.Sample(points, log_weights, samples.rounds[place])
-    return [found[index] for index in range(len(problems))]
-
-
-def sample_on_accelerator(
-    fits: Mapping[str, tuple[Parameters, Reporting, Options]],
-) -> dict[str, importance.Sample]:
-    """The samples of many fits, if there is an accelerator and they are enough to fill it. Otherwise none."""
-    chosen = {name: fit for name, fit in fits.items() if fit[0].by_filter and fit[2].accelerator}
-    if len(chosen) < _LEAST_FOR_ACCELERATOR:
-        return {}
-    problems, options = [pose(*fit) for fit in chosen.values()], next(iter(chosen.values()))[2]
-    largest = max(_ROUNDS * (len(free) + 1) + 30 * len(system.rows) ** 2 for system, free, _ in problems)
-    with jax.default_device(options.accelerator):
-        batch = batch_size(16 * importance.BATCH * largest, _LARGEST_BATCH)
-        return dict(zip(chosen, sample_together(problems, options, batch), strict=True))
-
-
-def resample(problem: Problem, found: importance.Sample, options: Options) -> Draws:
-    """Systematic resampling, to a whole number of batches."""
-    points, log_weights = (np.asarray(part)[: int(found.rounds)] for part in found[:2])
-    weights, evidence = map(np.asarray, importance.pooled_weights(log_weights, np))
-    if not weights.sum() > 0:
-        raise EstimationError(
-            "The model gives these data no probability anywhere that was tried. Check --fix and --prior."
-        )
-    batches = -(-min(options.chains * options.draws // REPEATS, _MOST_DRAWS) // importance.BATCH)
-    count, generator = importance.BATCH * max(batches, 4), np.random.default_rng([options.seed, 4])
-    steps = np.cumsum(weights) / weights.sum()
-    chosen = generator.permutation(np.searchsorted(steps, (np.arange(count) + 0.5) / count))
-    normals = points.swapaxes(0, 1).reshape(len(problem.free), -1)[:, chosen]
-    effective = min(count**2 / np.sum(np.bincount(chosen) ** 2), weights.sum())
-    return Draws(values_at(problem, normals), normals, float(effective), float(evidence), weights.size)
+def resample(found: importance.Sample, random: Randomness, xp: ModuleType = np) -> Draws:
+    """Systematic resampling. No draw is effective if none had any weight."""
+    weights, evidence = importance.pooled_weights(found.log_weights, xp)
+    steps, count = xp.cumsum(weights) / (xp.sum(weights) + 1e-300), len(random.places)
+    chosen = xp.minimum(xp.searchsorted(steps, random.places), weights.size - 1)
+    copies = xp.diff(xp.floor(count * steps + 0.5), prepend=0)
+    effective = xp.minimum(count**2 / (xp.sum(copies**2) + 1e-9), xp.sum(weights))
+    normals = found.points[chosen // importance.BATCH, :, chosen % importance.BATCH].T
+    return Draws(normals, effective, evidence, found.rounds)
 
 
 def log_factorials(course: Course) -> Float[np.ndarray, "interval stream"]:

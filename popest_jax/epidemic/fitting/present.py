@@ -1,43 +1,41 @@
 """R and the growth rate now, from draws of the state at the last observed time."""
 
+import math
+
 import numpy as np
 from jaxtyping import Float
 
+from popest_jax.epidemic.fitting.outlook import Followed
+from popest_jax.epidemic.fitting.posterior import REPEATS
+from popest_jax.epidemic.fitting.reporting import Reporting
 from popest_jax.epidemic.models.base import Dynamics, Named, change_names
 from popest_jax.epidemic.models.stages import generation_moments
 from popest_jax.epidemic.report.findings import Values
-from popest_jax.epidemic.solvers.filtering import Belief
-from popest_jax.epidemic.solvers.state_space import System
+from popest_jax.epidemic.solvers.state_space import Belief, System
 
 _DOUBLINGS = 9
 
 
-def present(
-    system: System,
-    p: Named,
-    belief: Belief,
-    time: float,
-    changes: int,
-    repeats: int,
-    generator: np.random.Generator,
-) -> Values:
-    """`repeats` draws of each for every draw of the parameters, the whole set following itself."""
-    model, y = system.dynamics, _states(system, belief, repeats, generator)
-    p = {name: np.tile(values, repeats) for name, values in p.items()} | {"time": time}
-    p["beta"] = p["beta"] * np.exp(y.get("z", 0.0)) * np.prod([p[name] for name in change_names(changes)], 0)
+def present(reporting: Reporting, past: Followed, generator: np.random.Generator) -> Values:
+    """`REPEATS` draws of each for every draw of the parameters, the whole set following itself."""
+    system, belief, time = reporting.system, past.belief, float(reporting.series.edges[-1])
+    model, y = system.dynamics, _states(system, belief, generator)
+    p = {name: np.tile(values, REPEATS) for name, values in past.values.items()}
+    steps = math.prod(p[name] for name in change_names(len(reporting.changes)))
+    p |= {"beta": p["beta"] * np.exp(y.get("z", 0.0)) * steps, "time": np.asarray(time)}
     mean, variance = generation_moments(model, p)
     reproduction, rates, moment = np.asarray(model.reproduction(y, p)), _rates(model, y, p), 1e-4 * mean
     soon = {name: y[name] + moment * rate for name, rate in zip(model.compartments, rates, strict=True)}
     later = np.asarray(model.reproduction(soon, p | {"time": time + moment}))
     trend = np.log((later + 1e-30) / (reproduction + 1e-30)) / moment
     if system.drifting:  # Its chance part is gone within days, and would only blur the rate.
-        trend += np.tile(belief.mean[system.rows.index("w")], repeats) / p["timescale"]
+        trend += np.tile(belief.mean[system.rows.index("w")], REPEATS) / p["timescale"]
     # New infections follow R at once, and so outrun the number infected while R is rising.
     growth = _settled_growth(model, y, p) + trend * (1 + variance / mean**2) / 2
     return {"R_now": reproduction + 0 * growth, "growth_rate": growth}
 
 
-def _states(system: System, belief: Belief, repeats: int, generator: np.random.Generator) -> Values:
+def _states(system: System, belief: Belief, generator: np.random.Generator) -> Values:
     """Draws of the rows that R can depend on, and the means of the rest."""
     names = [name for name in system.rows if not name.startswith(("stage ", "delay ", "count ", "share "))]
     rows = [system.rows.index(name) for name in names]
@@ -48,13 +46,13 @@ def _states(system: System, belief: Belief, repeats: int, generator: np.random.G
     values, vectors = np.linalg.eigh(covariance / spread[:, None] / spread[:, :, None])
     factors = spread[:, :, None] * vectors * np.sqrt(values.clip(0))[:, None]
     shocks = (
-        (factors @ generator.standard_normal((*spread.shape, repeats)))
+        (factors @ generator.standard_normal((*spread.shape, REPEATS)))
         .transpose(1, 2, 0)
         .reshape(len(rows), -1)
     )
-    centres = np.tile(mean[rows], repeats)
+    centres = np.tile(mean[rows], REPEATS)
     drawn = np.where(people, centres * np.exp(shocks.clip(-2, 2)), centres + shocks)
-    return dict(zip(system.rows, np.tile(mean, repeats), strict=True)) | dict(zip(names, drawn, strict=True))
+    return dict(zip(system.rows, np.tile(mean, REPEATS), strict=True)) | dict(zip(names, drawn, strict=True))
 
 
 def _rates(model: Dynamics, y: Named, p: Named) -> Float[np.ndarray, "compartment draw"]:

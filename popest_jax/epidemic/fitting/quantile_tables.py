@@ -12,8 +12,6 @@ Table = Float[np.ndarray, " knot"]
 
 NORMAL_GRID = np.linspace(-7.5, 7.5, 301)
 
-# No noise or drift that real counts could show is smaller than this.
-_LEAST = {"cv": 0.004, "drift": 0.02}
 # These cover the default priors, which then need no NumPyro, whose import takes as long as a fit.
 _CLOSED_FORMS = {
     "LogNormal": lambda normal, centre, spread: centre + spread * normal,
@@ -23,7 +21,7 @@ _CLOSED_FORMS = {
     "HalfNormal": lambda normal, scale: np.log(-scale * ndtri(ndtr(-normal) / 2) + 1e-300),
     "Kumaraswamy": lambda normal, a, b: np.log(-np.expm1(log_ndtr(-normal) / b)) / a,
 }
-_CALL = re.compile(r"(?:(\d+) \+ )?(\w+)\(([-+\d.e, ]+)\)")
+_CALL = re.compile(r"(?:([\d.]+) \+ )?(\w+)\(([-+\d.e, ]+)\)")
 
 
 def log_quantiles(stated: Stated) -> Table:
@@ -31,25 +29,24 @@ def log_quantiles(stated: Stated) -> Table:
     call = _CALL.fullmatch(stated.distribution) if isinstance(stated.distribution, str) else None
     if call and call[2] in _CLOSED_FORMS:
         table = _CLOSED_FORMS[call[2]](NORMAL_GRID, *map(float, call[3].split(",")))
-        if least := float(call[1] or _LEAST.get(stated.name, 0)):
-            table = np.logaddexp(table, np.log(least))
+        if call[1]:
+            table = np.logaddexp(table, np.log(float(call[1])))
     else:
         table = _inverted(stated)
     with np.errstate(divide="ignore"):
         bounds = np.log([stated.low, stated.high])
     low, high = ndtr(np.interp(bounds, table, NORMAL_GRID))
     shares = low + (high - low) * np.minimum(ndtr(NORMAL_GRID) / (1 - stated.complete), 1)
-    return np.clip(np.interp(ndtri(shares), NORMAL_GRID, table), *bounds)
+    logs = np.clip(np.interp(ndtri(shares), NORMAL_GRID, table), *bounds)
+    return np.where(ndtr(NORMAL_GRID) > 1 - stated.complete, 0.0, logs)
 
 
 def _inverted(stated: Stated) -> Table:
     from popest_jax.epidemic.fitting.priors import prior_for
 
     prior = prior_for(stated)
-    start, stop = (
-        max(prior.lower, prior.centre - 14 * prior.spread),
-        min(prior.upper, prior.centre + 14 * prior.spread),
-    )
+    start = max(prior.lower, prior.centre - 14 * prior.spread)
+    stop = min(prior.upper, prior.centre + 14 * prior.spread)
     edges = np.linspace(max(start, -120), min(stop, 60), 4097)
     logs = np.nan_to_num(np.asarray(prior.log_density((edges[:-1] + edges[1:]) / 2)), nan=-np.inf)
     masses = np.exp(logs - logs.max()) + 1e-200

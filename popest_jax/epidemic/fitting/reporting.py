@@ -12,8 +12,8 @@ from popest_jax.epidemic.fitting.parameters import Parameters
 from popest_jax.epidemic.fitting.weekdays import Pattern, weekly_pattern
 from popest_jax.epidemic.models.stages import Chain
 from popest_jax.epidemic.options import Options
-from popest_jax.epidemic.solvers.filtering import Course, Track
-from popest_jax.epidemic.solvers.state_space import System
+from popest_jax.epidemic.solvers.filtering import Course
+from popest_jax.epidemic.solvers.state_space import System, Track
 
 Edges = Float[np.ndarray, " edge"]
 
@@ -23,9 +23,7 @@ _COMPLETE = 40.0  # As log odds.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reporting:
-    """`patterns` has each stream's weekday factors, and `constants` the filter's parameters that are
-    known.
-    """
+    """`patterns` has each stream's weekday factors, and `constants` the filter's known parameters."""
 
     series: Series
     system: System
@@ -78,20 +76,10 @@ class Reporting:
 
     def _blank(self, edges: Edges) -> Track:
         zeros, streams = np.zeros(len(edges) - 1), np.zeros((len(edges) - 1, len(self.patterns)))
-        ones = streams + 1
-        return Track(
-            edges[:-1],
-            np.diff(edges),
-            streams,
-            streams,
-            ones,
-            ones,
-            ones,
-            streams,
-            zeros + _COMPLETE,
-            zeros,
-            zeros,
-        )
+        none = dict.fromkeys(("counts", "highs", "extra_noise"), streams)
+        none |= dict.fromkeys(("log_odds_error", "imports"), zeros)
+        ones = dict.fromkeys(("observed", "factors", "noise"), streams + 1)
+        return Track(edges[:-1], np.diff(edges), log_odds=zeros + _COMPLETE, **none, **ones)
 
     def _padded(self, track: Track) -> Course:
         used = len(track.lengths)
@@ -101,10 +89,8 @@ class Reporting:
 
 def describe_reporting(series: Series, parameters: Parameters, options: Options) -> Reporting:
     """Weekday factors are sought under drifting transmission, and otherwise only when asked for."""
-    delay, wanted = (
-        estimate_delay(series),
-        parameters.drifting if options.weekday is None else options.weekday,
-    )
+    delay = estimate_delay(series)
+    wanted = parameters.drifting if options.weekday is None else options.weekday
     settled = (
         series.typical
         if delay is None

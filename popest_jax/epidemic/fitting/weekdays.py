@@ -17,9 +17,7 @@ _PLAIN = 0.05  # A pattern this unlikely by chance is allowed for.
 
 
 class Pattern(NamedTuple):
-    """`factors` and `noise` are for each interval, and `latest` and its relative `errors` for each
-    weekday.
-    """
+    """`factors` are for each interval, and `latest` and its relative `errors` for each weekday."""
 
     factors: Days
     latest: Float[np.ndarray, " 7"]
@@ -46,9 +44,8 @@ def weekly_pattern(
     informative = np.sum(usable & (level > 0.5))
     if informative < 10:
         return None
-    dispersion = np.sum(usable * weights * (ratios - weekdays @ latest) ** 2) / max(
-        informative * 6 / 7 - 6, 2
-    )
+    freedom = max(informative * 6 / 7 - 6, 2)
+    dispersion = np.sum(usable * weights * (ratios - weekdays @ latest) ** 2) / freedom
     errors = dispersion / (weighted.sum(0) + 1e-9)
     statistic = np.sum((latest - 1) ** 2 / (errors + 1e-12))
     if chdtrc(6, statistic) > _PLAIN and not insist:

@@ -50,6 +50,8 @@ def check_table(series: Series, replicated: Paths, level: float) -> pd.DataFrame
 
 
 def misfit_notes(checks: pd.DataFrame, found: Estimation) -> list[str]:
+    """A note for each check that the model plainly fails."""
+
     def plain(name: str, least: float) -> bool:
         return (
             name in checks.index and checks["p_value"][name] < _PLAIN_P and checks["observed"][name] > least

@@ -15,7 +15,7 @@ from popest_jax.epidemic.report.tables import limits
 from popest_jax.errors import first_few
 from popest_jax.results import Estimate, Result, describe, format_number
 
-_LIKELY = 0.9
+_PROBABLY, _LIKELY = 0.8, 0.9
 _RECENT = 0.9  # An interval is called incomplete until this share of it has been reported.
 _SCALES = {"R0", "beta", "gamma", "rho", "N", "reporting", "infectious_period"}
 
@@ -25,7 +25,7 @@ def headline(
 ) -> str:
     """What the data can tell. A quantity that the prior decides is left out."""
     if found.drifting:
-        sentences = [_growth(found.estimates["growth_rate"], series, level)]
+        sentences = [_growth(found, series, level)]
         return " ".join(sentences + (_briefing(found, series, course[0], level) if course else []))
     left_out = found.vague if found.posterior else ()
 
@@ -37,7 +37,7 @@ def headline(
 
     sentences = ["The data alone do not determine R0." if "R0" in left_out else f"R0 is {stated('R0')}."]
     if "R0" in left_out and "growth_rate" in found.estimates:
-        sentences.append(_growth(found.estimates["growth_rate"], series, level))
+        sentences.append(_growth(found, series, level))
     if "N" in found.estimates and "N" not in left_out:
         sentences.append(f"The effective population is {stated('N')}.")
     elif (
@@ -64,7 +64,10 @@ def _span(length: float, series: Series) -> str:
     return f"{number} {series.unit}{plural}" if series.unit else f"{number} unit{plural} of time"
 
 
-def _growth(growth: Estimate, series: Series, level: float) -> str:
+def _growth(found: Estimation, series: Series, level: float) -> str:
+    if "growth_rate" in found.vague:
+        return "The counts alone do not yet determine the growth rate."
+    growth = found.estimates["growth_rate"]
     rate, lower, upper = (float(value or 0) for value in (growth.estimate, growth.lower, growth.upper))
     digits = max(1 - math.floor(math.log10(upper - lower + 1e-9)), 1) + (upper - lower >= 0.1)
     pace = (
@@ -72,6 +75,9 @@ def _growth(growth: Estimate, series: Series, level: float) -> str:
         f"{_span(math.log(2) / max(abs(rate), 1e-9), series)}"
     )
     trend = f"Infections are {pace}" if lower * upper > 0 else "Infections may be rising or falling"
+    draws = found.posterior.get("growth_rate")
+    if lower * upper <= 0 and draws is not None and np.mean(draws * rate > 0) > _PROBABLY:
+        trend = f"Infections are probably {'rising' if rate > 0 else 'falling'}"
     return (
         f"{trend}: the growth rate per {_unit(series)} is {rate:+.{digits}f} ({100 * level:g}% interval "
         f"{lower:+.{digits}f} to {upper:+.{digits}f})."
@@ -102,10 +108,8 @@ def _briefing(found: Estimation, series: Series, ahead: Outlook, level: float) -
         sentences.append(f"Another {late} cases have happened and are yet to be reported.")
     if len(ahead.edges) > 1:
         span, draws = _span(ahead.edges[-1] - ahead.edges[0], series), ahead.forecasts[0]
-        ill, new = (
-            f"In {span}, {total(draws[:, -1:])} are expected to be ill.",
-            f"The next {span} are expected to bring {total(draws)} cases.",
-        )
+        ill = f"In {span}, {total(draws[:, -1:])} are expected to be ill."
+        new = f"The next {span} are expected to bring {total(draws)} cases."
         sentences.append(ill if series.prevalence else new)
     return sentences
 
@@ -139,9 +143,8 @@ def doubts(found: Estimation) -> list[str]:
         cause = (
             "The prior, as much as the data, decides" if found.posterior else "The data can hardly determine"
         )
-        if (gamma.lower is None or gamma.lower != gamma.upper) and {"R_now", "R0", "beta", "gamma"} & set(
-            found.vague
-        ):
+        is_free = gamma.lower is None or gamma.lower != gamma.upper
+        if is_free and {"R_now", "R0", "beta", "gamma"} & set(found.vague):
             remedy = (
                 "Counts show how fast an outbreak grows, and R follows from that only with the "
                 "generation time. "
@@ -161,6 +164,7 @@ def doubts(found: Estimation) -> list[str]:
 
 
 def explanations(found: Estimation, series: Series, options: Options) -> list[str]:
+    """How to read the estimates, and any option that was not taken as given."""
     said = found.dynamics.notes()
     if not options.calibration:
         said.append(
@@ -187,6 +191,7 @@ def explanations(found: Estimation, series: Series, options: Options) -> list[st
 
 
 def outlook_notes(ahead: Outlook) -> list[str]:
+    """How many of the latest counts are incomplete."""
     if ahead.completeness is None or not (late := int(np.sum(ahead.completeness < _RECENT))):
         return []
     return [
@@ -196,6 +201,7 @@ def outlook_notes(ahead: Outlook) -> list[str]:
 
 
 def backtest_sentence(summary: Mapping[str, float], level: float) -> str:
+    """The backtest's part of the headline."""
     return (
         f"In {summary['forecasts']:,} forecasts from earlier dates, the model's error was "
         f"{summary['relative_wis']:.2f} times "
@@ -205,6 +211,7 @@ def backtest_sentence(summary: Mapping[str, float], level: float) -> str:
 
 
 def group_headline(table: pd.DataFrame, groups: int) -> str:
+    """In how many groups R is probably above 1, and in how many below."""
     rising, falling = (table["chance_R_above_1"] > _LIKELY), (table["chance_R_above_1"] < 1 - _LIKELY)
     names = f" ({first_few(table.index[rising], limit=3)})" if rising.any() else ""
     return (
@@ -215,12 +222,11 @@ def group_headline(table: pd.DataFrame, groups: int) -> str:
 
 
 def groups_read(groups: Sequence[Series]) -> str:
+    """`what_was_read`, for all the groups together."""
     if not groups:
         return ""
-    first, last = (
-        min(groups, key=lambda one: one.origin),
-        max(groups, key=lambda one: one.origin + one.edges[-1]),
-    )
+    first = min(groups, key=lambda one: one.origin)
+    last = max(groups, key=lambda one: one.origin + one.edges[-1])
     span = (
         f"from {first.spelled(min(first.edges[1], 1) if first.dated else first.edges[1])} to "
         f"{last.spelled(last.edges[-1])}"
@@ -235,18 +241,18 @@ def group_notes(fits: Mapping[str, Result]) -> list[str]:
     """What the table of groups cannot show. Each group's own notes are in its result."""
     vague = [name for name, fit in fits.items() if "R_now" in fit.details.get("decided_by_prior", ())]
     misfits = [name for name, fit in fits.items() if fit.details["misfit"]]
-    said = [
-        f"The prior for the generation time largely decides R now in {first_few(vague)}. Give "
-        "--generation-time."
-    ] * bool(vague)
-    said += [f"The model does not fit {first_few(misfits)}, so the intervals there are too narrow."] * bool(
-        misfits
-    )
+    said = []
+    if vague:
+        cause = f"The prior for the generation time largely decides R now in {first_few(vague)}."
+        said.append(f"{cause} Give --generation-time.")
+    if misfits:
+        said.append(f"The model does not fit {first_few(misfits)}, so the intervals there are too narrow.")
     read = Counter(note for fit in fits.values() for note in fit.fitted.series.notes)
     return said + [f"In {count:,} of the groups: {note}" for note, count in read.most_common(5)]
 
 
 def assumptions(found: Estimation, series: Series, options: Options) -> list[str]:
+    """What the answer rests on."""
     imports = (
         "no cases are imported after the start"
         if series.imported is None

@@ -97,6 +97,7 @@ def draw_fit(
 
 
 def draw_nowcast(ax: "Axes", fitted: pd.DataFrame, nowcast: pd.DataFrame, level: float) -> None:
+    """The latest counts, under what they will come to."""
     clock = str(nowcast.columns[0])
     ax.bar(
         fitted[clock],
@@ -112,6 +113,7 @@ def draw_nowcast(ax: "Axes", fitted: pd.DataFrame, nowcast: pd.DataFrame, level:
 
 
 def draw_streams(ax: "Axes", table: pd.DataFrame, level: float) -> None:
+    """A panel for each further stream, with its forecast."""
     clock, streams = str(table.columns[1]), table.groupby("stream", sort=False)
     for panel, (name, rows) in zip(panels(ax, len(streams), sharex=True), streams, strict=True):
         _band(panel, rows[clock], rows, f"{100 * level:g}% of counts, and the forecast")
@@ -142,6 +144,7 @@ def draw_backtest(ax: "Axes", fitted: pd.DataFrame, bands: pd.DataFrame, level: 
 
 
 def draw_reproduction(ax: "Axes", table: pd.DataFrame, level: float) -> None:
+    """R over time."""
     clock = str(table.columns[0])
     _band(ax, table[clock], table, f"{100 * level:g}% interval")
     ax.plot(table[clock], table["estimate"], color="C0", label="Estimate")

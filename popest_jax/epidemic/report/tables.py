@@ -34,6 +34,7 @@ def limits(draws: Paths, level: float, whole: bool = True) -> dict[str, np.ndarr
 def outlook_tables(
     series: Series, ahead: Outlook, totals: Mapping[str, Estimate], level: float
 ) -> dict[str, pd.DataFrame]:
+    """The tables of the outbreak's past, present and future, by name."""
     times = {series.clock: series.labels(series.edges[1:])}
     made = {
         "fitted": _fitted(series, series.typical, ahead, 0, level),
@@ -41,9 +42,8 @@ def outlook_tables(
     }
     if ahead.nowcast is not None and ahead.completeness is not None:
         first = min(int(np.argmax(np.append(ahead.completeness < _UNSETTLED, True))), len(series.counts) - 1)
-        columns = {"reported": series.counts, "completeness": ahead.completeness} | limits(
-            ahead.nowcast, level
-        )
+        columns = {"reported": series.counts, "completeness": ahead.completeness}
+        columns |= limits(ahead.nowcast, level)
         made["nowcast"] = pd.DataFrame(times | columns)[first:].reset_index(drop=True)
     if len(ahead.edges) > 1:
         made |= _forecast_tables(series, ahead, level)
@@ -127,6 +127,7 @@ def summarised_totals(ahead: Outlook, found: Estimation, level: float) -> dict[s
 
 
 def outlook_entries(series: Series, totals: Mapping[str, Estimate]) -> dict[str, dict[str, object]]:
+    """The peak, the final size and the attack rate, for the JSON."""
     entries = {name: {key: getattr(total, key) for key in _KEYS} for name, total in totals.items()}
     for key, time in entries["peak_time"].items():
         known = series.spelled(time) if series.dated else float(series.labels(time))

@@ -7,6 +7,7 @@ a t variable whose centre and scale depend on those before it, so it follows cur
 gradient is needed.
 """
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
@@ -22,6 +23,7 @@ Weights = Float[Array | np.ndarray, "*round draw"]
 
 BATCH = 256
 
+_MOST_ROUNDS = 400
 _DEGREES = 9.0
 _WINDOW = 8
 _RANKS = np.array([0, 1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 72])
@@ -35,7 +37,7 @@ _REACH = 2.8  # Polynomials are not trusted further from the centre.
 
 
 class Sample(NamedTuple):
-    """Every round's points, with log weights whose mean exponential is the marginal likelihood."""
+    """The latest rounds' points, with log weights whose mean exponential is the marginal likelihood."""
 
     points: Float[Array | np.ndarray, "round coordinate draw"]
     log_weights: Weights
@@ -51,11 +53,10 @@ class _State(NamedTuple):
     effective: Float[Array, ""]
 
 
-def shocks_for(
-    generator: np.random.Generator, rounds: int, size: int
-) -> Float[np.ndarray, "round size draw"]:
-    """All the randomness that `sample` needs. It cannot run more rounds than this."""
-    return generator.standard_t(_DEGREES, (rounds, size, BATCH))
+@functools.lru_cache(maxsize=4)
+def shocks_for(seed: int, rounds: int, size: int) -> Float[np.ndarray, "round size draw"]:
+    """All the randomness that `sample` needs. It keeps this many rounds, and then overwrites the oldest."""
+    return np.random.default_rng(seed).standard_t(_DEGREES, (rounds, size, BATCH))
 
 
 def pooled_weights(log_weights: Weights, xp: ModuleType = jnp) -> tuple[Array, Array]:
@@ -81,38 +82,41 @@ def sample(
     shocks: Float[Array, "round coordinate draw"],
     wanted: Float[Array, ""],
     curved: tuple[int, ...] = (0,),
+    scales: tuple[int, ...] = (),
 ) -> Sample:
-    """Draw until the effective sample size reaches `wanted`, or the shocks run out.
+    """Draw until the effective sample size reaches `wanted`, or `_MOST_ROUNDS` have been drawn.
 
-    `curved` are the coordinates on which later ones may depend by splines.
+    `curved` are the coordinates on which later ones may depend by splines. `scales` are sizes of noise, on
+    which only the spread of later ones depends. A centre that followed the noise would confine the draws to
+    one line into the peak, along which they could only creep.
     """
     rounds, size, _ = shocks.shape
     constant = gammaln((_DEGREES + 1) / 2) - gammaln(_DEGREES / 2) - np.log(_DEGREES / 2) / 2
 
     def one(now: _State) -> _State:
         (points, log_weights, done), power = map(jnp.asarray, now.sample), now.power
-        recent = (done - 1 - np.arange(_WINDOW)) % rounds
+        place, recent = done % rounds, (done - 1 - np.arange(_WINDOW)) % rounds
         power = _raised(power, now.log_ratios[recent[0]], log_weights[recent[0]] - now.log_ratios[recent[0]])
         tempered = (1 - power) * now.log_ratios[recent] + power * log_weights[recent]
         weights = pooled_weights(tempered)[0]
         weights = weights.at[0].add(_clipped(tempered[0]) * jnp.clip(1.5 - jnp.sum(weights) / 200, 0, 1))
         known = points[recent].swapaxes(0, 1).reshape(size, -1)
-        drawn, log_scales = _proposed(known, weights.ravel(), shocks[done], curved)
+        drawn, log_scales = _proposed(known, weights.ravel(), shocks[place], curved, scales)
         drawn, log_scales = jnp.where(done, drawn, shocks[0]), jnp.where(done, log_scales, 0.0)
-        log_proposal = constant - log_scales - (_DEGREES + 1) / 2 * jnp.log1p(shocks[done] ** 2 / _DEGREES)
+        log_proposal = constant - log_scales - (_DEGREES + 1) / 2 * jnp.log1p(shocks[place] ** 2 / _DEGREES)
         log_ratios = jnp.nan_to_num(-jnp.sum(drawn**2 / 2 + log_proposal, 0))
         new = log_likelihood(drawn) + log_ratios
-        log_weights = log_weights.at[done].set(jnp.where(jnp.isfinite(new), new, -jnp.inf))
+        log_weights = log_weights.at[place].set(jnp.where(jnp.isfinite(new), new, -jnp.inf))
         effective = jnp.sum(pooled_weights(log_weights)[0])
-        found = Sample(points.at[done].set(jnp.nan_to_num(drawn)), log_weights, done + 1)
+        found = Sample(points.at[place].set(jnp.nan_to_num(drawn)), log_weights, done + 1)
         return _State(
-            found, now.log_ratios.at[done].set(log_ratios), jnp.where(done, power, now.power), effective
+            found, now.log_ratios.at[place].set(log_ratios), jnp.where(done, power, now.power), effective
         )
 
     blank = Sample(jnp.zeros(shocks.shape), jnp.full((rounds, BATCH), -jnp.inf), jnp.zeros((), int))
     first = _State(blank, jnp.zeros((rounds, BATCH)), jnp.array(_LEAST_POWER), jnp.zeros(()))
     return jax.lax.while_loop(
-        lambda now: (now.sample.rounds < rounds) & (now.effective < wanted), one, first
+        lambda now: (now.sample.rounds < _MOST_ROUNDS) & (now.effective < wanted), one, first
     ).sample
 
 
@@ -138,11 +142,13 @@ def _clipped(log_weights: Float[Array, " draw"]) -> Float[Array, " draw"]:
 
 
 def _proposed(
-    known: Points, weights: Float[Array, " known"], shocks: Points, curved: tuple[int, ...]
+    known: Points,
+    weights: Float[Array, " known"],
+    shocks: Points,
+    curved: tuple[int, ...],
+    scales: tuple[int, ...],
 ) -> tuple[Points, Points]:
-    """Fit the proposal to weighted points, and turn the shocks into draws, with the log of each one's
-    scale.
-    """
+    """Fit the proposal to weighted points, and turn the shocks into draws, each with its log scale."""
     size, count = len(known), jnp.sum(weights) + 1e-9
     centre = known @ weights / count
     spread = jnp.sqrt((known - centre[:, None]) ** 2 @ weights / count) + 1e-12
@@ -169,7 +175,7 @@ def _proposed(
         gram, moments, errors = (for_centre * weights) @ for_centre.T, (for_centre * weights) @ target, target
         for _ in range(2):  # The thinner a ridge proves, the less its curvature is shrunk.
             penalty = (errors**2 @ weights / count) ** 1.5 * _SHRINKAGE * is_nonlinear
-            coefficients = regress(gram, moments, used, penalty)
+            coefficients = regress(gram, moments, used * ~np.isin(owners, scales), penalty)
             errors = target - coefficients @ for_centre
         sizes = jnp.abs(errors) / (jnp.abs(errors) @ weights / count + 1e-12) - 1
         tilts = regress(

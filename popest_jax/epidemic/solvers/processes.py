@@ -14,6 +14,8 @@ from popest_jax.epidemic.models.base import Dynamics
 
 
 class Cases(NamedTuple):
+    """The times of each case's onset and removal."""
+
     onsets: Float[np.ndarray, " case"]
     removals: Float[np.ndarray, " case"]
 

@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from popest_jax.epidemic.models.base import Named
-from popest_jax.epidemic.solvers import filtering, state_space
-from popest_jax.epidemic.solvers.filtering import Belief, Correction, Course, Track
-from popest_jax.epidemic.solvers.state_space import Either, Matrix, Mean, System
+from popest_jax.epidemic.solvers import filtering, state_space, updating
+from popest_jax.epidemic.solvers.filtering import Course
+from popest_jax.epidemic.solvers.state_space import Belief, Either, Matrix, Mean, System, Track
 
 Quantities = Float[Array, "*interval quantity draw"]
 
@@ -29,8 +29,8 @@ class Trace(NamedTuple):
         means: of the quantities, with their `variances`, and their `covariances` with the state.
     """
 
-    transition: Float[Array, "*interval row column draw"]
-    corrections: list[Correction]
+    transition: Float[Either, "*interval row column draw"]
+    corrections: list[updating.Correction]
     means: Quantities
     variances: Quantities
     covariances: Float[Either, "*interval quantity row draw"]
@@ -45,9 +45,9 @@ def smooth(system: System, p: Named, course: Course) -> tuple[Quantities, Quanti
         identity = np.eye(len(system.rows))[:, :, None] + 0 * belief.mean
         belief, transition = filtering.predict(system, belief, p, row, course.changes, pace, identity)
         assert transition is not None
-        corrections = []
+        corrections, stepped = [], transition[:, system.rows.index("z")] if system.drifting else None
         for stream in streams:
-            belief, _, correction = filtering.correct(system, belief, p, row, stream)
+            belief, _, correction = updating.correct(system, belief, stepped, p, row, stream)
             corrections.append(correction)
 
         def log_reproduction(mean: Mean) -> Array:
@@ -58,7 +58,7 @@ def smooth(system: System, p: Named, course: Course) -> tuple[Quantities, Quanti
             return jnp.log(system.dynamics.reproduction(y, now) + 1e-30 + 0 * mean[0])
 
         log_r, gradient = jax.vjp(log_reproduction, belief.mean)
-        counts = [filtering.expected_count(system, belief.mean, p, row, stream) for stream in streams]
+        counts = [updating.expected_count(system, belief.mean, p, row, stream) for stream in streams]
         means = jnp.stack([log_r, *(jnp.log(expected) for expected, _, _ in counts)])
         directions = jnp.stack(
             [gradient(jnp.ones_like(log_r))[0], *(direction for _, _, direction in counts)]
@@ -73,9 +73,8 @@ def smooth(system: System, p: Named, course: Course) -> tuple[Quantities, Quanti
         # A count's shift is relative to its mean, and can be many times that after a run of zeros.
         shifts = jnp.sum(step.covariances * score, 1)
         by_count = jnp.sign(shifts) * jnp.log1p(jnp.abs(shifts))
-        means = step.means + jnp.where(np.arange(len(shifts))[:, None] > 0, by_count, shifts).clip(
-            -_FURTHEST, _FURTHEST
-        )
+        shifts = jnp.where(np.arange(len(shifts))[:, None] > 0, by_count, shifts)
+        means = step.means + shifts.clip(-_FURTHEST, _FURTHEST)
         variances = step.variances - jnp.sum(_product(step.covariances, information) * step.covariances, 1)
         for direction, gain, own_score, own_information, stretch in reversed(step.corrections):
             score, information = score * stretch, information * stretch * stretch[:, None]
@@ -87,7 +86,7 @@ def smooth(system: System, p: Named, course: Course) -> tuple[Quantities, Quanti
         information = _product(step.transition.swapaxes(0, 1), _product(information, step.transition))
         return (score, information), (means, jnp.maximum(variances, 0))
 
-    last, trace = jax.lax.scan(forward, filtering.first_belief(system, p), course.track)
+    last, trace = jax.lax.scan(forward, state_space.first_belief(system, p), course.track)
     nothing = (jnp.zeros_like(last.mean), jnp.zeros_like(last.covariance))
     means, variances = jax.lax.scan(backward, nothing, trace, reverse=True)[1]
     return means, variances, trace

@@ -1,13 +1,12 @@
 """The DSA equations with their two sources of noise: drifting transmission, and the epidemic's own chance.
 
-With time in units of `timescale`, a typical generation, transmission is `beta exp(z)`, and z follows a smooth
-random walk that is drawn towards R = 1:
+With time in units of `timescale`, a typical generation, transmission is `beta exp(z)`, and z follows a random
+walk with a trend w, which is drawn towards R = 1, and the harder the higher R is:
 
-    dz = w dt,    INERTIA dw = -(w + pull log R) dt + drift dW
+    dz = w dt + ROUGHNESS drift dV,    INERTIA dw = -(w + pull log R (1 + max(log R, 0))) dt + drift dW
 
-so that in a generation log R spreads by about `drift`, and loses about the share `pull` of itself. Each flow
-of people is a Poisson process, which by the linear noise approximation adds its rate over the population to
-the variance.
+`updating` adds rare abrupt steps to z. Each flow of people is a Poisson process, which by the linear noise
+approximation adds its rate over the population to the variance.
 
 Arrays have one column for each draw of the parameters, on the last axis, where a CPU can vectorise it.
 """
@@ -30,13 +29,14 @@ Either = Array | np.ndarray
 Draws = Float[Either, " draw"]
 Mean = Float[Either, "row draw"]
 Matrix = Float[Either, "row column draw"]
+Streams = Float[Either, "*interval stream"]
+Intervals = Float[Either, "*interval"]
 
 INERTIA = 3.0
+ROUGHNESS = 0.3
 _MOST_PULL = 1.5
 _LEAST_SUSCEPTIBLE = 0.3  # Behaviour makes up for no greater shortage of susceptibles than this.
-_INTRODUCTIONS = (
-    0.01  # Unseen, in a generation. Without any, a case after a long silence would be impossible.
-)
+_INTRODUCTIONS = 0.01  # Unseen, in a generation. Without any, no case could follow a long silence.
 _SHARE_DRIFT = 0.1  # In a generation, of the log ratio of a further stream to the cases.
 _LONGEST_STEP = 0.9  # In units of the fastest rate.
 _UNSTABLE_STEP = 2.6
@@ -82,6 +82,11 @@ class System:
         waits = (name for stream in range(len(self.delays)) for name in self.chain(stream))
         return self.mask(*(end for move in self.dynamics.moves.values() for end in move), *waits)
 
+    @cached_property
+    def logs(self) -> Float[np.ndarray, "row 1"]:
+        """The rows that are logarithms."""
+        return self.mask("z", "w", *(f"share {stream}" for stream in range(len(self.delays))))
+
     def watched(self, stream: int) -> tuple[str, ...]:
         """The rows whose sum a stream reports."""
         if self.prevalence and not stream:
@@ -89,11 +94,45 @@ class System:
         return (f"count {stream}",)
 
 
-class Forcing(NamedTuple):
-    """What acts from outside: the times of steps in transmission, and the reported imports per unit time."""
+class Track(NamedTuple):
+    """The intervals to follow an outbreak over, padded to a fixed length.
 
-    changes: Float[Either, " change"]
-    imports: Float[Either, ""]
+    Attributes:
+        counts: with `highs`, the least and the most that each count can be.
+        observed: 1 where a count is known, or is to be drawn.
+        factors: the expected reports for each reportable case, such as a weekday's factor.
+        noise: multiplies the square of `cv`.
+        extra_noise: is added to it.
+        log_odds: of a case having been reported yet. `lateness` moves it by `log_odds_error`.
+        imports: the cases infected elsewhere, per unit of time.
+    """
+
+    starts: Intervals
+    lengths: Intervals
+    counts: Streams
+    highs: Streams
+    observed: Streams
+    factors: Streams
+    noise: Streams
+    extra_noise: Streams
+    log_odds: Intervals
+    log_odds_error: Intervals
+    imports: Intervals
+
+
+class Belief(NamedTuple):
+    """Where an outbreak stands.
+
+    Attributes:
+        noisiness: with `volatility`, the logarithms of factors on the squares of `cv` and `drift`.
+        outlying: the chance that the last count was an outlier, negative if it was low.
+    """
+
+    mean: Mean
+    covariance: Matrix
+    noisiness: Float[Either, "stream draw"]
+    volatility: Draws
+    outlying: Draws
 
 
 class _Flow(NamedTuple):
@@ -137,13 +176,12 @@ def _flows(system: System, y: Named, p: Named, imports: Either, volatility: Draw
     for key, rate in model.flows(y, p).items():
         flows.append(_Flow(effects[key], rate, (key in model.moves) * noise.get(key, 1) * abs(rate) * chance))
     if system.drifting:
-        pull = jnp.minimum(p["pull"], _MOST_PULL)
-        log_r = jnp.log(
-            jnp.maximum(model.reproduction({**y, "s": jnp.maximum(y["s"], _LEAST_SUSCEPTIBLE)}, p), 1e-3)
-        )
-        turning = -(y["w"] + pull * log_r) / (INERTIA * generation)
-        shocks = volatility * (p["drift"] / INERTIA) ** 2 / generation
-        flows += [_Flow({"z": 1.0}, y["w"] / generation, 0.0), _Flow({"w": 1.0}, turning, shocks)]
+        pull, variance = jnp.minimum(p["pull"], _MOST_PULL), volatility * p["drift"] ** 2 / generation
+        reproduction = model.reproduction({**y, "s": jnp.maximum(y["s"], _LEAST_SUSCEPTIBLE)}, p)
+        log_r = jnp.log(jnp.maximum(reproduction, 1e-3))
+        turning = -(y["w"] + pull * log_r * (1 + jnp.maximum(log_r, 0))) / (INERTIA * generation)
+        flows.append(_Flow({"z": 1.0}, y["w"] / generation, variance * ROUGHNESS**2))
+        flows.append(_Flow({"w": 1.0}, turning, variance / INERTIA**2))
     return flows
 
 
@@ -161,8 +199,8 @@ def _noise(system: System, flows: list[_Flow], like: Mean) -> list[Mean]:
     return [zero + sum(f.effect[row] * spread(f) for f in random if row in f.effect) for row in system.rows]
 
 
-def initial_state(system: System, p: Named) -> tuple[Mean, Matrix]:
-    """The mean and covariance at time zero. Delays hold what the growth so far would have put in them."""
+def first_belief(system: System, p: Named) -> Belief:
+    """The state at time zero. Delays hold what the growth so far would have put in them."""
     y, growth = system.dynamics.start(p), first_growth(system.dynamics, p)
     infections = system.dynamics.flows(y, {**p, "time": 0.0})[system.dynamics.infection]
     variances = {"w": p["drift"] ** 2 / (2 * INERTIA)} if system.drifting else {}
@@ -178,7 +216,7 @@ def initial_state(system: System, p: Named) -> tuple[Mean, Matrix]:
     zero = jnp.zeros_like(p["rho"])
     diagonal = jnp.stack([variances.get(row, 0.0) + zero for row in system.rows])
     mean = jnp.stack([y.get(row, 0.0) + zero for row in system.rows])
-    return mean, np.eye(len(mean))[:, :, None] * diagonal
+    return Belief(mean, np.eye(len(mean))[:, :, None] * diagonal, 0 * mean[: len(system.delays)], zero, zero)
 
 
 def pace(system: System, p: Named) -> tuple[Float[Array, ""], Draws]:
@@ -202,11 +240,19 @@ def pace(system: System, p: Named) -> tuple[Float[Array, ""], Draws]:
 
 
 def step_count(length: Either, steps_per_time: Either) -> Array:
+    """The Runge-Kutta steps for an interval."""
     return jnp.minimum(jnp.ceil(length * steps_per_time), _MOST_STEPS).astype(int)
 
 
 def advance(
-    system: System, mean: Mean, p: Named, time: Either, step: Either, forcing: Forcing, volatility: Draws
+    system: System,
+    mean: Mean,
+    p: Named,
+    time: Either,
+    step: Either,
+    changes: Either,
+    imports: Either,
+    volatility: Draws,
 ) -> tuple[Mean, Callable[[list[Mean]], list[Mean]], list[Mean]]:
     """One Runge-Kutta step of the mean.
 
@@ -214,14 +260,19 @@ def advance(
     are lists of rows here: joining them after every product would take twice the time.
     """
 
-    def field(state: list[Draws]) -> tuple[list[Draws], list[Mean]]:
+    def flows_at(state: list[Draws]) -> list[_Flow]:
         y = dict(zip(system.rows, state, strict=True))
-        now = transmitting(system, y, p, time + step / 2, forcing.changes, step)
-        flows = _flows(system, y, now, forcing.imports, volatility)
+        return _flows(
+            system, y, transmitting(system, y, p, time + step / 2, changes, step), imports, volatility
+        )
+
+    def field(state: list[Draws]) -> tuple[list[Draws], list[Mean]]:
+        flows = flows_at(state)
         return _net(system, flows, state[0]), _noise(system, flows, mean)
 
+    @jax.jit  # Traced once for its three uses.
     def slope(state: Mean) -> Mean:
-        return jnp.stack(field(list(state))[0])
+        return jnp.stack(_net(system, flows_at(list(state)), state[0]))
 
     first = slope(mean)
     second = slope(mean + step / 2 * first)
@@ -229,10 +280,12 @@ def advance(
     third = jnp.stack(rates)
     fourth = slope(mean + step * third)
 
+    linear = jax.jit(jax.vmap(linear))
+
     def transition(rows: list[Mean]) -> list[Mean]:
         moved = rows
         for share in (step / 2, step):
-            moved = [row + share * change for row, change in zip(rows, jax.vmap(linear)(moved), strict=True)]
+            moved = [row + share * change for row, change in zip(rows, linear(moved), strict=True)]
         return moved
 
     reached = mean + step / 6 * (first + 2 * second + 2 * third + fourth)

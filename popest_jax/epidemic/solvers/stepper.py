@@ -54,10 +54,12 @@ class Curve(NamedTuple):
 
 
 def first_pace(intervals: int) -> Pace:
+    """The first step tries a whole interval."""
     return Pace(jnp.array(jnp.inf), jnp.array(_SPARE_STEPS + 2.0 * intervals))
 
 
 def initial_values(dynamics: Dynamics, params: Named) -> Float[Array, " row"]:
+    """The compartments at time zero, and a count of none."""
     start = dynamics.start(params)
     return jnp.stack([*(start[name] for name in dynamics.compartments), 0 * params["rho"]])
 
@@ -180,6 +182,5 @@ def _scan(dynamics: Dynamics, sensitive: bool, vector: Array, grid: Grid) -> tup
     if sensitive:
         state = jnp.hstack([state, jax.jacfwd(first)(vector)])
     steps = (grid.edges[:-1], grid.edges[1:], grid.reported, grid.floors)
-    return jax.lax.scan(interval, (state, jnp.zeros(len(directions)), first_pace(len(grid.reported))), steps)[
-        1
-    ]
+    start = (state, jnp.zeros(len(directions)), first_pace(len(grid.reported)))
+    return jax.lax.scan(interval, start, steps)[1]

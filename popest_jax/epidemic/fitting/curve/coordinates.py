@@ -165,10 +165,8 @@ class Coordinates(eqx.Module):
                 if bounded:
                     low, high = self.priors[name].lower + offset, self.priors[name].upper + offset
                     if index == 0:
-                        low, high = (
-                            xp.maximum(low, self.log_r0_range[0]),
-                            xp.minimum(high, self.log_r0_range[1]),
-                        )
+                        low = xp.maximum(low, self.log_r0_range[0])
+                        high = xp.minimum(high, self.log_r0_range[1])
                     value, slope = _soft_clip(value, low, high, _R0_SHARPNESS, xp)
                     jacobian += slope
                 logs[name] = value - offset

@@ -15,7 +15,7 @@ from popest_jax.epidemic.fitting.curve.problem import build_target
 from popest_jax.epidemic.fitting.curve.sandwich import stretch_at
 from popest_jax.epidemic.fitting.curve.search import find_peaks, sampling_peaks
 from popest_jax.epidemic.fitting.curve.target import Target, filter_values, inspect, log_density, log_scales
-from popest_jax.epidemic.fitting.estimation import PRIOR_SHARE, REMEDY, reported
+from popest_jax.epidemic.fitting.estimation import MOST_KEPT_TERMS, PRIOR_SHARE, REMEDY, reported
 from popest_jax.epidemic.fitting.parameters import Parameters
 from popest_jax.epidemic.fitting.posterior import known_values
 from popest_jax.epidemic.fitting.reporting import Reporting
@@ -31,13 +31,13 @@ Quantities = Callable[[np.ndarray], dict[str, np.ndarray]]
 
 _KEPT_DRAWS = 4000
 _FOLLOWED_DRAWS = 512
-_MOST_KEPT_TERMS = 2_000_000
 _LARGEST_ERROR = 10.0
 _VAGUE_LOG_ERROR = 0.5
 _RIVAL_PEAK = 3.0
 
 
 def estimate(parameters: Parameters, reporting: Reporting, options: Options) -> Estimation:
+    """The posterior by NUTS, or the maximum with Wald intervals."""
     target, known = build_target(parameters, reporting, options), known_values(parameters, reporting, options)
 
     def quantities(positions: Float[np.ndarray, "*point coordinate"]) -> dict[str, np.ndarray]:
@@ -87,15 +87,13 @@ def _sampled(
     )
     compared, generator = len(options.models) > 1, np.random.default_rng([options.seed, 2])
     wanted = min(
-        _KEPT_DRAWS if options.alone or compared else 0, _MOST_KEPT_TERMS // len(target.counted.counts)
+        _KEPT_DRAWS if options.alone or compared else 0, MOST_KEPT_TERMS // len(target.counted.counts)
     )
     thinning = -(-options.chains * options.draws // max(wanted, _FOLLOWED_DRAWS))
     sample = inspect(target, found.positions[:, ::thinning].reshape(-1, size))
     followed = generator.permutation(len(sample["mass"]))[: _FOLLOWED_DRAWS * (1 + options.alone)]
-    p, means = (
-        filter_values(target, sample, known),
-        sample["expected"][:, : len(series.counts)][:, series.reported],
-    )
+    p = filter_values(target, sample, known)
+    means = sample["expected"][:, : len(series.counts)][:, series.reported]
     return Estimation(
         dynamics=target.model.dynamics,
         drifting=False,
@@ -139,9 +137,7 @@ def _evidence(
 
 
 def _decided_by_prior(target: Target, values: Mapping[str, np.ndarray]) -> list[str]:
-    """Shifting a normal prior by its standard deviation moves a posterior mean by their covariance
-    over that.
-    """
+    """Moving a normal prior by its standard deviation moves a mean by their covariance over that."""
     # Frailty is judged as it is: its logarithm has a long tail even when the data hold it near zero.
     linear, moving = set(target.coordinates.floors), [name for name in values if np.ptp(values[name]) > 0]
     sources = {

@@ -14,6 +14,7 @@ from popest_jax.epidemic.solvers.likelihood import Model, Observations
 
 
 def build_target(parameters: Parameters, reporting: Reporting, options: Options) -> Target:
+    """The density of these parameters, given the series."""
     series, model = reporting.series, parameters.dynamics
     keys = {name: "total" if name in ("N", "reporting") else name for name in parameters.priors}
     floors = {"cv": math.log(0.5 / math.sqrt(np.nanmax(series.typical)))}

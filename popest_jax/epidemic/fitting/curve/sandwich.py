@@ -22,8 +22,10 @@ Weights = Float[np.ndarray, "interval coordinate"]
 _NO_CASES = 1e-12
 
 
-def stretch_at(target: Target, mode: np.ndarray, reporting: Reporting, known: dict[str, float]) -> Square:
-    """What calibration does to a distance from the mode. No direction is narrowed."""
+def score_moments(
+    target: Target, mode: np.ndarray, reporting: Reporting, known: dict[str, float]
+) -> tuple[Weights, Square, Square]:
+    """The counts' weights in the score, the information H, and the score's variance J."""
     size, used = len(target.coordinates.curve_names), len(reporting.series.counts)
     found, reported = inspect(target, neighbours(mode, size)), reporting.series.reported
     p = filter_values(target, {name: values[:1] for name, values in found.items()}, known)
@@ -35,17 +37,23 @@ def stretch_at(target: Target, mode: np.ndarray, reporting: Reporting, known: di
         weights = gradients / (means + (cv * means) ** 2 + _NO_CASES)[:, None]
         noise = weights * (cv * means)[:, None]
     course = reporting.past()
-    trace = smoothed(
-        reporting.system, p, course._replace(track=course.track._replace(observed=0 * course.track.observed))
-    )[2]
+    unseen = course._replace(track=course.track._replace(observed=0 * course.track.observed))
     information, by_mean = weights.T @ gradients, weights * means[:, None]
+    thinning = (1 - p["reporting"][0]) * weights.T @ by_mean
     variance = (
-        noise.T @ noise + (1 - p["reporting"][0]) * weights.T @ by_mean + _epidemic_variance(trace, by_mean)
+        noise.T @ noise + thinning + _epidemic_variance(smoothed(reporting.system, p, unseen)[2], by_mean)
     )
     if target.data.removals is not None:
         rates = target.model.dynamics.removal_rate(filter_values(target, found, known))
         own = float(target.data.removals[0]) * np.outer(*[jacobian(np.log(rates))] * 2)
         information, variance = information + own, variance + own
+    return weights, information, variance
+
+
+def stretch_at(target: Target, mode: np.ndarray, reporting: Reporting, known: dict[str, float]) -> Square:
+    """What calibration does to a distance from the mode. No direction is narrowed."""
+    _, information, variance = score_moments(target, mode, reporting, known)
+    size = len(variance)
     if not np.isfinite(variance).all():
         raise EstimationError(
             "The epidemic's randomness cannot be computed at this estimate. Fix the infectious period with "

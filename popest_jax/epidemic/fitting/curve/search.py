@@ -98,9 +98,8 @@ def _candidates(target: Target, series: Series) -> Points:
     if "rho" in coordinates.names:
         excess = np.maximum(np.expm1(log_r0), 0.01)
         middle = np.average(series.middles, weights=np.nan_to_num(series.typical))
-        on_time = 2 * np.log(excess / (1 + excess)) - excess / generation * middle * generator.uniform(
-            0.5, 1.2, _CANDIDATES
-        )
+        peak = middle * generator.uniform(0.5, 1.2, _CANDIDATES)
+        on_time = 2 * np.log(excess / (1 + excess)) - excess / generation * peak
         logs["rho"] = np.where(matching, np.clip(on_time, -60, -0.5), logs["rho"])
     candidates = np.zeros((_CANDIDATES, coordinates.size))
     candidates[:, : len(coordinates.curve_names)] = coordinates.fold(logs, np).T

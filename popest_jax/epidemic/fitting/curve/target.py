@@ -70,6 +70,7 @@ class _Point(NamedTuple):
 @tiny
 @jax.jit
 def log_density(position: Position, target: Target) -> Scalar:
+    """The log posterior or, with no weight on the prior, the log-likelihood."""
     return _evaluate(position, target).log_density
 
 
