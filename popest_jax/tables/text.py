@@ -36,9 +36,7 @@ def _content(path: Path) -> bytes:
 
 
 def _utf8(path: Path, encoding: str | None) -> bytes:
-    content = _content(path)
-    if encoding or not content.isascii():
-        content = decode(content, encoding, path.name).encode()
+    content = decode(_content(path), encoding, path.name).encode()
     if b"\0" in content:
         raise InputError(
             f"{path.name} is not text, or is UTF-16 with no mark. Save it as CSV, .xlsx, .parquet, .dta or "

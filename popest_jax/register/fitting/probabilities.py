@@ -65,7 +65,7 @@ def tables(
     wanted = {}
     for name, frame in examples.items():
         values = {
-            label: pd.Categorical(column) if column.dtype == "category" else column.to_numpy()
+            str(label): pd.Categorical(column) if column.dtype == "category" else column.to_numpy()
             for label, column in frame.items()
         }
         wanted[name] = values, profile_labels(values)
