@@ -117,10 +117,8 @@ def latent_classes() -> Iterator[Comparison]:
     whole, result = time_call(partial(multilist.fit, path, classes=10), seconds=0)
     size, mixed = result.estimates["N"], diagnostics.mixing(draws[None])
     assert size.ess and mixed
-    ours, theirs = (
-        Timing(1000 * whole.run / size.ess, 1000 * whole.compile / size.ess),
-        Timing(1000 * seconds / mixed.ess),
-    )
+    ours = Timing(1000 * whole.run / size.ess, 1000 * whole.compile / size.ess)
+    theirs = Timing(1000 * seconds / mixed.ess)
     lower, middle, upper = np.quantile(draws, [0.025, 0.5, 0.975])
     agreement = f"{describe(size, 0.95)} for {describe(Estimate(middle, lower, upper), 0.95)}"
     yield Comparison(

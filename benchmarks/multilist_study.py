@@ -113,10 +113,8 @@ def best_possible(data: pd.DataFrame, between: float, within: float) -> np.ndarr
         + generator.normal(0, between, (4000, 1))
         + generator.normal(0, between, (4000, 3))
     )
-    on, chances = (
-        np.arange(8)[:, None] >> np.arange(3) & 1,
-        expit(logits[:, None, None] + within * nodes[:, None, None]),
-    )
+    on = np.arange(8)[:, None] >> np.arange(3) & 1
+    chances = expit(logits[:, None, None] + within * nodes[:, None, None])
     shares = weights / weights.sum() @ np.where(on, chances, 1 - chances).prod(axis=-1)
     shares = shares[np.argsort(shares[:, 0])]
     cells = data.assign(cell=data[["L0", "L1", "L2"]] @ [1, 2, 4], at=data["stratum"].str[1:].astype(int))

@@ -58,6 +58,49 @@ def classes_on_40_lists(folder: Path) -> list[object]:
     return fit_arguments(folder, data, "--classes", 5)
 
 
+def _with_gaps(population: int, regions: int) -> pd.DataFrame:
+    """People with a region, a year, a sex and an age, some of which the second list leaves empty."""
+    people, generator = _people(4, population, 0.3), np.random.default_rng(0)
+    levels = {"region": regions, "year": 3, "sex": 2, "age": 60}
+    values = pd.DataFrame(
+        {name: generator.integers(count, size=len(people)) for name, count in levels.items()}
+    )
+    return people.join(values.mask(generator.random(values.shape) < 0.01 + 0.1 * people[["L1"]].to_numpy()))
+
+
+def small_table(folder: Path) -> list[object]:
+    return fit_arguments(folder, _people(3, 400, 0.3))
+
+
+def pool_of_10_strata(folder: Path) -> list[object]:
+    return fit_arguments(folder, _strata(10, 10, 300), "--by", "region", "--pool")
+
+
+def dense_17_lists(folder: Path) -> list[object]:
+    return fit_arguments(folder, _people(17, 3000, 0.15))
+
+
+def unknown_covariates_of_500_people(folder: Path) -> list[object]:
+    return fit_arguments(folder, _with_gaps(700, 5), "--covariates", "~ sex + age")
+
+
+def unknown_covariates_of_100000_people(folder: Path) -> list[object]:
+    return fit_arguments(folder, _with_gaps(130_000, 5), "--covariates", "~ sex + age")
+
+
+def unknown_strata_with_subtotals(folder: Path) -> list[object]:
+    return fit_arguments(folder, _with_gaps(130_000, 50), "--by", "region", "--by", "year", "--unused", "sex")
+
+
+def pool_with_a_covariate_and_a_report(folder: Path) -> list[object]:
+    options = "--by", "region", "--pool", "--covariates", "~ sex", "--out", folder / "out"
+    return fit_arguments(folder, _with_gaps(30_000, 100), *options)
+
+
+def classes_on_4_lists(folder: Path) -> list[object]:
+    return ["fit", data_file("multilist/diabetes.csv"), "--classes", 5]
+
+
 def absorbing_auto_and_ordered(folder: Path) -> list[object]:
     data = multilist.simulate(2000, absorbing="D", ordered="A,B").data
     return fit_arguments(folder, data, "--absorbing", "auto", "--ordered", "A,B")
@@ -73,21 +116,29 @@ def nuts(folder: Path) -> list[object]:
 
 
 def search_of_12_lists(folder: Path) -> list[object]:
-    return fit_arguments(folder, _people(12, 5000, 0.1), "--interval", "profile")
+    return fit_arguments(folder, _people(12, 5000, 0.1), "--select", "accelerated", "--interval", "profile")
 
 
 def search_of_17_lists(folder: Path) -> list[object]:
-    return ["fit", data_file("multilist/cottontail.csv"), "--interval", "profile"]
+    return ["fit", data_file("multilist/cottontail.csv"), "--select", "accelerated", "--interval", "profile"]
 
 
 CASES = (
+    small_table,
     six_lists_with_report,
     million_people,
     profiles_of_500_groups,
     default_on_5000_strata,
+    pool_of_10_strata,
     pool_of_500_strata,
+    pool_with_a_covariate_and_a_report,
+    unknown_strata_with_subtotals,
     default_on_17_lists,
+    dense_17_lists,
     covariate_of_100000_people,
+    unknown_covariates_of_500_people,
+    unknown_covariates_of_100000_people,
+    classes_on_4_lists,
     classes_on_40_lists,
     absorbing_auto_and_ordered,
     bootstrap_of_classes,

@@ -133,9 +133,8 @@ def fit(
     is_complete = bool(observed.profiles.is_complete.all())
     options = read_options(given, equations, len(observed.lists), is_complete, choose_absorbing)
 
-    given |= {"model": [each.name for each in equations]} | (
-        {"scheduler": str(scheduler)} if scheduler else {}
-    )
+    given["model"] = [each.name for each in equations]
+    given |= {"scheduler": str(scheduler)} if scheduler else {}
     fields = {"read": read.read, "columns": read.columns, "provenance": provenance(table, given)}
     notes = [*read.notes, *empty_list_notes(empty)]
     if options.route == "classes":

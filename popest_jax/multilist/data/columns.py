@@ -102,9 +102,8 @@ def find_roles(table: Table, named: Roles) -> tuple[Roles, dict[str, str]]:
         remedy = f"give --listed {ANY}" if not roles.listed else f"give {every} --list {{column}}"
         doubts.append(Doubt(_marks_some_rows, "a list that marks its members with a date", remedy))
     if roles.count is None and not roles.hold_ids:
-        doubts.append(
-            Doubt(could_be_count, "the number of people in each row", "give --count-column {column}")
-        )
+        remedy = "give --count-column {column}"
+        doubts.append(Doubt(could_be_count, "the number of people in each row", remedy))
     return roles, account(table, dict(roles.by_column()) | idle, doubts)
 
 
@@ -262,7 +261,5 @@ def person_ids(table: Table, name: str) -> np.ndarray:
     (codes, spellings), is_filled = table.spelt(name), ~table.missing(name)
     numbers = parse_numbers(spellings, ".")
     is_whole = (np.abs(numbers) < 2**53) & (numbers % 1 == 0)
-    plain = np.where(
-        is_whole, np.where(is_whole, numbers, 0).astype(int).astype(str), spellings.str.casefold()
-    )
-    return plain[codes][is_filled]
+    digits = np.where(is_whole, numbers, 0).astype(int).astype(str)
+    return np.where(is_whole, digits, spellings.str.casefold())[codes][is_filled]

@@ -81,11 +81,10 @@ class Observed:
         pairs = pd.DataFrame({"record": people.record, "stratum": people.stratum[people.profile]})
         pairs = pairs.drop_duplicates().drop_duplicates("record", keep=False).sort_values("stratum")
         edges = np.searchsorted(pairs["stratum"], np.arange(1, len(people.strata)))
+        records = np.split(pairs["record"].to_numpy(), edges)
         return {
             name: Overlaps.summed(people.patterns[rows], people.low[rows], people.span[rows])
-            for name, rows in zip(
-                people.strata.index, np.split(pairs["record"].to_numpy(), edges), strict=True
-            )
+            for name, rows in zip(people.strata.index, records, strict=True)
         }
 
     @property
@@ -114,9 +113,8 @@ class Observed:
         """The same people with only these lists, which must hold them all."""
         positions = [self.lists.index(name) for name in lists]
         profiles = self.profiles._replace(patterns=keep_lists(self.profiles.patterns, positions))
-        return dataclasses.replace(
-            self, lists=tuple(lists), profiles=profiles, absent=keep_lists(self.absent, positions)
-        )
+        absent = keep_lists(self.absent, positions)
+        return dataclasses.replace(self, lists=tuple(lists), profiles=profiles, absent=absent)
 
 
 def read_overlaps(

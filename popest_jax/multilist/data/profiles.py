@@ -130,9 +130,8 @@ def build_profiles(
             part.label: part.evaluate(lambda name: taken[table.column(name)]) for part in formula.factors
         }
         people = (records["low"] + records["span"] / 2).to_numpy() / np.bincount(links.index)
-        design, basis = _design(
-            formula, Scored(factors, np.bincount(profile, people[links.index]) + 1e-9), notes
-        )
+        weights = np.bincount(profile, people[links.index]) + 1e-9
+        design, basis = _design(formula, Scored(factors, weights), notes)
     kind = numbered(_banded(profiles, bands))[0]
     patterns, low, span = (records[name].to_numpy() for name in ("pattern", "low", "span"))
     record = links.index.to_numpy()

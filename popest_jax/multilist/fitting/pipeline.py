@@ -32,8 +32,8 @@ Item = TypeVar("Item")
 # From so many strata, an accelerator's lanes repay its launches.
 _STRATA_FOR_AN_ACCELERATOR = 1000
 # In seconds of one core.
-_QUICK_LAPLACE_DIAGNOSTICS = 3
-_QUICK_SEARCH_DIAGNOSTICS = 10
+_QUICK_LEAVING_OUT = 3
+_QUICK_DIAGNOSTICS = 10
 _LONGEST_DEFAULT_CHAIN = 40
 _LONG_WAIT = 60
 
@@ -62,8 +62,9 @@ def laplace(
         with progress("Fitting") as advance:
             found, *compared = (estimate(each, observed, options, workers, advance) for each in regressions)
         if not observed.is_grouped:
-            found = with_simpler_models(found, workers) if found.regression.is_auto else found
-            is_quick = len(observed.lists) * seconds[0] < _QUICK_LAPLACE_DIAGNOSTICS
+            if found.regression.is_auto and (options.diagnostics or seconds[0] < _QUICK_DIAGNOSTICS):
+                found = with_simpler_models(found, workers)
+            is_quick = len(observed.lists) * seconds[0] < _QUICK_LEAVING_OUT
             if len(observed.lists) > 2 and (is_quick if options.diagnostics is None else options.diagnostics):
                 found = without_each_list(found, workers)
     return [found, *compared], choice
@@ -78,9 +79,8 @@ def _laplace_seconds(regression: Regression, observed: Observed, options: Option
 
 def _affordable(model: Specification, observed: Observed, options: Options) -> Regression:
     """Unless the options need the chain, one that would be slow gives way to the log-linear model."""
-    build = partial(
-        build_regression, observed=observed, is_auto=options.select == "auto", is_pooled=options.pool
-    )
+    is_auto = options.select == "auto"
+    build = partial(build_regression, observed=observed, is_auto=is_auto, is_pooled=options.pool)
     if not options.is_any_model or len(model.lists) <= 7:
         return build(model)
     other = dataclasses.replace(model, equations=LogLinearModel())
@@ -94,9 +94,8 @@ def _affordable(model: Specification, observed: Observed, options: Options) -> R
 
 def _choose_absorbing(model: Specification, observed: Observed, options: Options) -> Chosen:
     """BIC chooses the absorbing list from the whole table, with a search under each."""
-    quick = dataclasses.replace(
-        options, select="accelerated", max_order=2, interval="none", diagnostics=False
-    )
+    quick = dataclasses.replace(options, interval="none", diagnostics=False)
+    quick = dataclasses.replace(quick, select="accelerated", max_order=2)
     if isinstance(chosen := search([model], observed.merged(), quick, None)[0][""], PopestError):
         raise chosen
     return chosen
@@ -109,7 +108,7 @@ def search(
     """Maximum likelihood under a given or a chosen model, and whether the diagnostics were run."""
     procedures = [Procedure(model, options, observed) for model in models]
     fitting, checking = len(observed.groups) * np.array([expected_seconds(each) for each in procedures]).T
-    is_quick = bool(checking[0] < max(_QUICK_SEARCH_DIAGNOSTICS, fitting.sum() / 4))
+    is_quick = bool(checking[0] < max(_QUICK_DIAGNOSTICS, fitting.sum() / 4))
     is_checked = is_quick if options.diagnostics is None else options.diagnostics
     quicker = "--interval profile, fewer --replicates" if options.interval == "bootstrap" else "--select none"
     _announce_wait((fitting.sum() + is_checked * checking[0]) / core_count(), quicker)

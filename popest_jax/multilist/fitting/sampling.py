@@ -84,12 +84,10 @@ def _seen_and_means(
 def sample_model(parallel: bool, group: tuple[Chosen, int]) -> Sampled:
     """The posterior of a table's model, from its best fit and a seed."""
     (chosen, seed), space = group, group[0].found.space
-    fit, options, tally, classes = (
-        chosen.fit,
-        chosen.options,
-        space.tally(chosen.overlaps),
-        space.model.classes,
-    )
+    fit = chosen.fit
+    options = chosen.options
+    tally = space.tally(chosen.overlaps)
+    classes = space.model.classes
     scales, centre = np.where(space.orders == 1, _LIST_SCALE, _TERM_SCALE), np.zeros(len(space.sets))
     scales[1 : 2 * classes - 1] = CLASS_SCALE
     for place, prior in enumerate(space.model.equations.parameters, start=1):
@@ -137,7 +135,7 @@ def _unpacked(position: Vector, table: _Table) -> tuple[Classes, Float[Array, ""
     return Classes(log_breaks, logits.reshape(count, -1), centres), log_seen
 
 
-def _log_posterior_of_classes(position: Vector, table: _Table) -> Float[Array, ""]:
+def _classes_log_posterior(position: Vector, table: _Table) -> Float[Array, ""]:
     classes, log_seen = _unpacked(position, table)
     log_shares = classes.log_shares(table.on)
     cells = cell_fit(log_seen + log_shares, table.counts, True, charged=False)
@@ -174,10 +172,8 @@ def sample_classes(
     check_overlap(group[0])
     (lists, overlaps), seed, count = group[0].without_empty_lists(lists), group[1], options.latent_classes
     patterns = np.arange(1 << len(lists)) if len(lists) <= _ALWAYS_WHOLE else np.append(0, overlaps.patterns)
-    cells, (low, span) = (
-        np.searchsorted(patterns, overlaps.patterns),
-        np.zeros((2, padded_size(len(patterns)))),
-    )
+    cells = np.searchsorted(patterns, overlaps.patterns)
+    low, span = np.zeros((2, padded_size(len(patterns))))
     low[cells], span[cells] = overlaps.low, overlaps.span
     patterns, widest = np.pad(patterns, (0, len(low) - len(patterns))), int(span.max())
     on, used = members(patterns, len(lists)), patterns > 0
@@ -193,10 +189,8 @@ def sample_classes(
         return {"N": filled.sum(axis=-1).round(6) + np.random.default_rng(seed).poisson(means[..., 0])}
 
     sampling = {"chains": options.chains, "draws": options.draws, "seed": seed, "parallel": parallel}
-    covariance = 0.3 * np.eye(len(start))
-    posterior = nuts.sample(
-        _log_posterior_of_classes, table, start, quantities, covariance=covariance, **sampling
-    )
+    guess = 0.3 * np.eye(len(start))
+    posterior = nuts.sample(_classes_log_posterior, table, start, quantities, covariance=guess, **sampling)
     means, filled, shares, probabilities = map(np.asarray, _summaries(posterior.positions, table))
     cells = Fitted(lists, patterns[used], filled.mean(axis=(0, 1))[used], means.mean(axis=(0, 1))[used])
     sampled = Sampled(posterior, _for_arviz(table.counts, means, used, seed))

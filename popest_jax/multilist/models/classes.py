@@ -54,6 +54,5 @@ class Classes(NamedTuple):
         probabilities -= (centres @ centres - common) / (2 * _CLASS_SCALE**2)
         total = _RATE + jnp.exp(self.log_breaks).sum()
         weights = self.log_breaks.sum() - (_SHAPE + len(self.log_breaks)) * jnp.log(total)
-        return (
-            probabilities + weights - jax.nn.softplus(10 * (log_odds_unseen - jnp.log(MOST_UNSEEN_PER_SEEN)))
-        )
+        limit = jax.nn.softplus(10 * (log_odds_unseen - jnp.log(MOST_UNSEEN_PER_SEEN)))
+        return probabilities + weights - limit

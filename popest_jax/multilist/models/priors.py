@@ -25,10 +25,10 @@ class Scenario(NamedTuple):
 
 
 SCENARIOS = (
-    Scenario(0.3, 0.0, 0.1, 0.1),  # People are all but alike.
-    Scenario(0.29, 0.5, 0.2, 0.1),
-    Scenario(0.29, 0.5, 0.2, 0.25),
-    Scenario(0.1, 0.5, 0.2, 0.5),
+    Scenario(0.35, 0.0, 0.1, 0.1),  # People are all but alike.
+    Scenario(0.27, 0.5, 0.2, 0.1),
+    Scenario(0.27, 0.5, 0.2, 0.25),
+    Scenario(0.09, 0.5, 0.2, 0.5),
     Scenario(0.018, 0.5, 0.2, 1.0),
     Scenario(0.002, 0.5, 0.2, 2.0),  # Some lists copy or exclude one another.
 )

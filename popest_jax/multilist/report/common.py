@@ -182,11 +182,10 @@ def comparison(rows: Sequence[tuple[Specification, Estimate, float, float, int, 
         is_forced = bool(model.absorbing) and not model.in_time
         return (model.equations.label or model.equations.name) + ", forced" * is_forced
 
+    sizes = "N", "lower", "upper"
     flat = [(label(model), size.estimate, size.lower, size.upper, *rest) for model, size, *rest in rows]
-    table = pd.DataFrame(
-        flat, columns=["model", "N", "lower", "upper", "aic", "bic", "n_parameters", "terms"]
-    )
-    return table.astype(dict.fromkeys(("N", "lower", "upper"), float))
+    table = pd.DataFrame(flat, columns=["model", *sizes, "aic", "bic", "n_parameters", "terms"])
+    return table.astype(dict.fromkeys(sizes, float))
 
 
 def with_limits(name: str, rows: np.ndarray) -> dict[str, np.ndarray]:

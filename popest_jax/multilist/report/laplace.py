@@ -43,10 +43,9 @@ def laplace_result(
         notes.append(absorbing_note(choice, tables["absorbing_evidence"]))
     if regression.is_auto and options.interval != "none" and not any(failures):
         tables["uncertainty"] = laplace_tables.uncertainty(found)
-    assumptions = common.assumptions(
-        regression.model, regression.is_auto, observed.profiles.basis is not None
-    )
-    shared = {"model": facts[0], "assumptions": list(assumptions)}
+    has_covariates = observed.profiles.basis is not None
+    assumptions = list(common.assumptions(regression.model, regression.is_auto, has_covariates))
+    shared = {"model": facts[0], "assumptions": assumptions}
 
     if observed.is_grouped:
         groups = {
@@ -77,11 +76,9 @@ def _single_result(
     **fields: Any,
 ) -> Result:
     regression, options, cells = found.regression, found.options, laplace_tables.cells(found, stratum)
-    notes = [*notes, *_stratum_notes(found, stratum, cells)]
+    fields["notes"] = notes = [*notes, *_stratum_notes(found, stratum, cells)]
     if len(found.seen) > _MOST_STRATA_IN_FULL:
-        return common.bare_result(
-            size, float(found.seen[stratum].round(6)), options, {}, notes=notes, **fields
-        )
+        return common.bare_result(size, float(found.seen[stratum].round(6)), options, {}, **fields)
     value, n_parameters, details = laplace_tables.fit_measures(found, stratum)
     if ((p_value := details["goodness_of_fit"]["p_value"]) or 1) < _POOR_FIT:
         notes.append(f"The model fits poorly (p = {p_value:.2g}), so N may be biased. See the residuals.")
@@ -91,9 +88,8 @@ def _single_result(
         drawn["models"] = partial(plots.scenarios, table=tables["models"], size=size)
     if "fitted" in fields:
         drawn["posterior"] = partial(plots.spread, sizes=fields["fitted"], size=size, what="Draws")
-    fields |= {"notes": notes} | (
-        {} if options.pool else {"log_likelihood": value, "n_parameters": n_parameters}
-    )
+    if not options.pool:
+        fields |= {"log_likelihood": value, "n_parameters": n_parameters}
     used = np.array(cells.lists)[~regression.layout.absent[stratum]].tolist()
     return common.table_result(size, cells, used, options, tables, drawn, details, **fields)
 
@@ -128,11 +124,8 @@ def _shared_notes(found: Sizes, asked: Specification) -> Iterator[str]:
 
 
 def _stratum_notes(found: Sizes, stratum: int, cells: Fitted) -> Iterator[str]:
-    absent, is_auto, is_pooled = (
-        found.regression.layout.absent[stratum],
-        found.regression.is_auto,
-        found.options.pool,
-    )
+    absent = found.regression.layout.absent[stratum]
+    is_auto, is_pooled = found.regression.is_auto, found.options.pool
     yield from common.empty_list_notes(np.array(cells.lists)[absent].tolist())
     if (~absent).sum() == 2 and is_auto and not is_pooled:
         first, second = cells.totals[~absent]

@@ -40,18 +40,15 @@ def scenarios(found: Sizes, stratum: int) -> pd.DataFrame:
         f"{'unequal' if each.heterogeneity else 'alike'}, pairs within {each.spread:g}"
         for each in found.regression.scenarios
     ]
-    difference = 2 * np.log(weights.max() / weights.clip(1e-300))
-    return pd.DataFrame(
-        {"terms": names, **common.with_limits("N", sizes), "weight": weights, "difference": difference}
-    )
+    columns = {"terms": names, **common.with_limits("N", sizes), "weight": weights}
+    return pd.DataFrame(columns | {"difference": 2 * np.log(weights.max() / weights.clip(1e-300))})
 
 
 def steps(found: Sizes) -> pd.DataFrame:
     """How N moves from independent lists to the default."""
     changes = ["independent lists", "add unequal people", "add dependence, and average"]
-    return pd.DataFrame(
-        {"step": range(3), "change": changes, "N": [*found.simpler, *found.seen + found.unseen]}
-    )
+    sizes = [*found.simpler, found.seen[0] + found.unseen[0]]
+    return pd.DataFrame({"step": range(3), "change": changes, "N": sizes})
 
 
 def coefficients(found: Sizes, stratum: int, size: Estimate) -> pd.DataFrame:
@@ -81,9 +78,7 @@ def coefficients(found: Sizes, stratum: int, size: Estimate) -> pd.DataFrame:
 def cells(found: Sizes, stratum: int) -> Fitted:
     """The patterns that a stratum could show."""
     regression, layout, lists = found.regression, found.regression.layout, found.observed.lists
-    used = regression.possible & (
-        regression.patterns & layout.absent[stratum] @ (1 << np.arange(len(lists))) == 0
-    )
+    used = regression.possible & (regression.patterns & layout.absent_patterns[stratum] == 0)
     observed = np.bincount(layout.cell[stratum], found.filled.counts[stratum], len(used))
     return Fitted(lists, regression.patterns[used], observed[used], found.expected[stratum, used])
 
@@ -96,16 +91,12 @@ def fit_measures(found: Sizes, stratum: int) -> tuple[float, int, dict[str, Any]
     """
     fit, seen, own, layout = found.fit, found.seen[stratum], cells(found, stratum), found.regression.layout
     best = int(fit.weights[stratum].argmax()) if fit.covariances.shape[1] > 1 else 0
-    hat, counts = (
-        fit.covariances[stratum, best] @ fit.modes.information[stratum, best],
-        found.filled.counts[stratum],
-    )
+    hat = fit.covariances[stratum, best] @ fit.modes.information[stratum, best]
+    counts = found.filled.counts[stratum]
     people = np.bincount(layout.profile[stratum], counts)
     value = counts @ fit.modes.log_shares[stratum, best] - gammaln(counts + 1).sum()
-    value, n_parameters = (
-        float(value + np.sum(xlogy(people, people) - people)),
-        round(float(np.trace(hat))) + 1,
-    )
+    value = float(value + np.sum(xlogy(people, people) - people))
+    n_parameters = round(float(np.trace(hat))) + 1
     deviance, freedom, test = common.deviance_of(own), None, None
     is_plain = found.regression.solver.is_whole and not layout.design.shape[-1] and not found.options.pool
     if is_plain and len(own.patterns) <= _MOST_SIMULATED_CELLS:

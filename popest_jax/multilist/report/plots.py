@@ -55,9 +55,8 @@ def overlaps(ax: "Axes", cells: Fitted) -> None:
     bars.legend()
     columns, rows = np.indices(on.shape)
     dots.scatter(columns, rows, s=min(36, 280 / len(lists)), c=np.where(on, "0.15", "0.88").ravel(), zorder=2)
-    dots.vlines(
-        places, on.argmax(axis=1), len(lists) - 1 - on[:, ::-1].argmax(axis=1), color="0.15", zorder=3
-    )
+    first, last = on.argmax(axis=1), len(lists) - 1 - on[:, ::-1].argmax(axis=1)
+    dots.vlines(places, first, last, color="0.15", zorder=3)
     dots.set_yticks(range(len(lists)), lists, fontsize=min(10, 130 / len(lists)))
     dots.set(ylim=(len(lists) - 0.5, -0.5), xticks=[])
     dots.spines[["left", "bottom"]].set_visible(False)

@@ -57,10 +57,8 @@ def _single_result(chosen: Chosen, sampled: "Sampled | None", notes: Sequence[st
     cells = Fitted(space.model.lists, space.patterns[shown], fit.filled[shown], fit.means[shown])
     if chosen.tally.span.any():
         tables["residuals"] = common.residuals(cells).assign(suppressed=chosen.tally.span[0, shown] > 0)
-    notes, headline = (
-        [*notes, *search_notes.notes(chosen, tables)],
-        common.headline(size, float(fit.observed), options),
-    )
+    notes = [*notes, *search_notes.notes(chosen, tables)]
+    headline = common.headline(size, float(fit.observed), options)
     test = float(cell_deviances(fit).sum()), degrees_of_freedom(space, fit), chosen.goodness
     details = {"bic": float(fit.bic), **common.goodness_of_fit(*test)}
 
@@ -76,15 +74,11 @@ def _single_result(chosen: Chosen, sampled: "Sampled | None", notes: Sequence[st
     if "N_averaged" in estimates:
         headline += f" Averaged over all models, it is {describe(estimates['N_averaged'], options.level)}."
     if sampled:
-        drawn["posterior"] = partial(
-            plots.spread, sizes=sampled.posterior.values["N"], size=size, what="Draws"
-        )
-        details |= sampled.posterior.details()
-        fields["posterior"] = sampled.posterior.draws() | sampled.groups
-        notes += [
-            *sampled.posterior.notes(),
-            "The likelihood, coefficients and residuals are those of the best fit.",
-        ]
+        posterior, groups = sampled
+        drawn["posterior"] = partial(plots.spread, sizes=posterior.values["N"], size=size, what="Draws")
+        details |= posterior.details()
+        fields["posterior"] = posterior.draws() | groups
+        notes += [*posterior.notes(), "The likelihood, coefficients and residuals are those of the best fit."]
     fields |= {"headline": headline, "estimates": estimates, "notes": notes}
     fields |= {"log_likelihood": float(fit.log_likelihood), "n_parameters": int(fit.n_parameters)}
     fields["model"] = common.model_facts(space.model, space.term_names(fit.mask), options.select)

@@ -63,10 +63,8 @@ def independent_strata(
 def sum_in_squares(sizes: Sequence[Estimate]) -> Estimate:
     """The sum of independent estimates: on each side, the distances to their limits add in squares."""
     points, lowers, uppers = np.array([(size.estimate, size.lower, size.upper) for size in sizes], float).T
-    total, (down, up) = (
-        points.sum(),
-        np.linalg.norm(np.maximum([points - lowers, uppers - points], 0), axis=1),
-    )
+    total = points.sum()
+    down, up = np.linalg.norm(np.maximum([points - lowers, uppers - points], 0), axis=1)
     return Estimate(*map(float, [total] if np.isnan(down) else [total, total - down, total + up]))
 
 

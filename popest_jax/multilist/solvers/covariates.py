@@ -113,13 +113,11 @@ def interpolated(
         return jnp.tensordot(on_shares, jacobian) + on_effects @ embedding
 
     gradients = jax.grad(lambda *at: jnp.dot(job.counts, by_record(*at)), (0, 1))
-    (mixed, hessian), (counts, on_effects) = jax.jacfwd(
-        lambda at: (gradients(shares, at),) * 2, has_aux=True
-    )(effects)
+    with_second = jax.jacfwd(lambda at: (gradients(shares, at),) * 2, has_aux=True)
+    (mixed, hessian), (counts, on_effects) = with_second(effects)
     cross = jnp.einsum("pcb,pca->ab", mixed, jacobian) @ embedding
-    log_odds, on_both = jax.value_and_grad(
-        lambda *at: jax.nn.logsumexp(by_profile(*at) + _log_weights(job)), (0, 1)
-    )(shares, effects)
+    overall = jax.value_and_grad(lambda *at: jax.nn.logsumexp(by_profile(*at) + _log_weights(job)), (0, 1))
+    log_odds, on_both = overall(shares, effects)
 
     def lost() -> Matrix:
         scores = jax.vmap(by_record, (2, None), 1)(jacobian, effects)

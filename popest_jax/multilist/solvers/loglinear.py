@@ -77,9 +77,8 @@ class LogLinearKernel(eqx.Module):
         if self.uses_hessian:
             by_size = cells.slope @ (self._sizes[:, None] == np.arange(self.n_lists + 1))
             cells = cells._replace(expected=information)
-            hessian = jax.hessian(lambda own: by_size @ self._by_size(own))(
-                params[: 1 + self.n_heterogeneity]
-            )
+            own = params[: 1 + self.n_heterogeneity]
+            hessian = jax.hessian(lambda own: by_size @ self._by_size(own))(own)
             information = information.at[: len(hessian), : len(hessian)].add(-hessian)
         return Evaluation(cells.value, gradient, information, cells)
 

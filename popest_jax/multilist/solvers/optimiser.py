@@ -48,14 +48,12 @@ def maximize_many(
     row, unpack = ravel_pytree(fresh(0))
     blank = jnp.zeros((capacity, len(row)), row.dtype)
 
-    def climb(index: Array, finished: Array) -> Array:
-        search = jax.lax.while_loop(
-            lambda search: ~search.done, lambda search: step(search, index), fresh(index)
-        )
+    def fit_one(index: Array, finished: Array) -> Array:
+        search = jax.lax.while_loop(lambda at: ~at.done, lambda at: step(at, index), fresh(index))
         return jax.lax.dynamic_update_index_in_dim(finished, ravel_pytree(search)[0], index, 0)
 
     if lanes == 1:
-        return jax.vmap(unpack)(jax.lax.fori_loop(0, count, climb, blank))
+        return jax.vmap(unpack)(jax.lax.fori_loop(0, count, fit_one, blank))
 
     def turn(state: tuple[Search, Array, Array, Array]) -> tuple[Search, Array, Array, Array]:
         running, held, taken, finished = state

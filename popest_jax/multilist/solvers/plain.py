@@ -45,9 +45,8 @@ def _final_shares(model: Specification, log_rates: Float[Array, "cell list"]) ->
 
     def generator(is_open: Bool[np.ndarray, " list"]) -> Float[Array, "cell cell"]:
         rates = jnp.where(allowed_steps(model, states) & is_open, jnp.exp(log_rates), 0.0)
-        flows = (
-            jnp.zeros((size, size)).at[states[:, None], states[:, None] | 1 << np.arange(n_lists)].add(rates)
-        )
+        joined = states[:, None] | 1 << np.arange(n_lists)
+        flows = jnp.zeros((size, size)).at[states[:, None], joined].add(rates)
         return flows - jnp.diag(rates.sum(axis=1))
 
     if model.exposure == "exponential":

@@ -9,6 +9,7 @@ Some changes of theta move N and no cell that can be seen. The shape of the stra
 decide those, or many strata would outweigh the priors with what is only an artefact of the model's scale.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ _PRIOR_STRATA = 3.0
 # What the other coefficients may differ by between strata.
 _OTHERWISE = 0.03
 _UPDATES = 4
+# A stratum is shrunk once its odds of being unseen pass this multiple of the median stratum's.
 _WELL_BEYOND = 3.0
 # A direction is unseen if everyone together has less information on it than this.
 _LEAST_INFORMATION = 0.01
@@ -77,6 +79,68 @@ def _visible(regression: Regression, fisher: Matrices) -> Matrices:
     return shown + np.diag(~is_judged)
 
 
+class _MixedModel:
+    """The linear mixed model, about the whole's present mean, for one `precision` between strata.
+
+    Attributes:
+        local: the covariance of each stratum's coefficients, given the whole's.
+        follows: how far they move with the whole's.
+        information, scores: what each stratum says of the whole. `total` is all the information that counts.
+        steps, covariances, weights: under each scenario, the posterior of the change in the whole.
+    """
+
+    def __init__(
+        self,
+        regression: Regression,
+        modes: Mode,
+        typical: Mode,
+        mean: Vector,
+        then: Matrices,
+        precision: Matrices,
+    ) -> None:
+        """The modes were found about `mean`, under the precision of `then`."""
+        data, visible = modes.information, _visible(regression, typical.fisher)
+        self.local = np.linalg.inv(data + precision)
+        self.follows = self.local @ precision
+        self.information = precision - precision @ self.follows
+        self.scores = np.vecmat(np.matvec(data + then, modes.coefficients - mean), self.follows)
+        self.total = visible @ self.information.sum(axis=0) @ visible + typical.penalty_information
+
+        prior_means, prior_precisions, constants = regression.all_priors()
+        prior_scores = np.matvec(prior_precisions, prior_means - mean)
+        score = visible @ self.scores.sum(axis=0) - typical.penalty[0] * typical.gradient + prior_scores
+        self.covariances = np.linalg.inv(self.total + prior_precisions)
+        self.steps = np.matvec(self.covariances, score)
+        squares = np.vecdot(self.steps, score) - np.vecdot(prior_scores, prior_means - mean)
+        self.weights = softmax((squares + np.linalg.slogdet(self.covariances)[1]) / 2 + constants)
+        self.step, self.covariance = (
+            self.weights @ self.steps,
+            np.tensordot(self.weights, self.covariances, 1),
+        )
+
+    def updated(self, between: np.ndarray, shapes: Matrices) -> np.ndarray:
+        """Fellner and Schall's step for the standard deviations between strata."""
+        residuals = self.scores - self.information @ self.step
+        freedom = self.information - self.information @ self.covariance @ self.information
+        squares = between**4 * np.tensordot(shapes, residuals.T @ residuals)
+        strata = between**2 * np.tensordot(shapes, freedom.sum(axis=0)).clip(0)
+        squares += _PRIOR_STRATA * np.square(priors.BETWEEN_STRATA)
+        return np.sqrt(squares / (strata + _PRIOR_STRATA))
+
+    def averaged(self, modes: Mode, prior_precisions: Matrices) -> Averaged:
+        """Each stratum's log odds of being unseen, with its own error and those that come from the whole."""
+        gradient, own = np.vecmat(modes.gradient, self.follows), np.matvec(self.local, modes.gradient)
+        return Averaged(
+            modes=Mode(*(part[:, None] for part in modes)),
+            covariances=(self.local + self.follows @ self.covariance @ self.follows.mT)[:, None],
+            weights=np.tile(self.weights, (len(own), 1)),
+            log_odds=modes.log_odds[:, None] + gradient @ self.steps.T,
+            own=np.outer(np.vecdot(modes.gradient, own), np.ones_like(self.weights)),
+            sampling=np.vecmat(gradient[:, None], self.covariances @ square_root(self.total)),
+            model=np.vecmat(gradient[:, None], self.covariances @ np.sqrt(prior_precisions)),
+        )
+
+
 def fit_pooled(
     regression: Regression, filled: Filled, whole: Whole, last: Averaged | None, workers: Workers
 ) -> tuple[Averaged, Whole]:
@@ -85,53 +149,21 @@ def fit_pooled(
     lists, pairs, heterogeneity = roles == "list", np.isin(roles, ["pair", "given"]), roles == "heterogeneity"
     shapes = np.array([np.outer(lists, lists), *map(np.diag, (lists, pairs, heterogeneity))], float)
 
-    def precision_of(between: np.ndarray) -> Matrices:
+    def precision(between: np.ndarray) -> Matrices:
         return np.linalg.inv(np.tensordot(between**2, shapes, 1) + _OTHERWISE**2 * np.eye(len(mean)))
 
-    precision, starts = precision_of(between), mean if last is None else last.modes.coefficients
-    jobs = _with_typical(regression.jobs(filled, starts, mean[None], precision[None]), last)
+    then, starts = precision(between), mean if last is None else last.modes.coefficients
+    jobs = _with_typical(regression.jobs(filled, starts, mean[None], then[None]), last)
     found = regression.modes(jobs, workers)
     modes, typical = (Mode(*(part[rows] for part in found)) for rows in (slice(-1), -1))
-    root, visible = square_root(modes.information), _visible(regression, typical.fisher)
-    data = root @ root.mT + modes.penalty_information
-    linear = np.matvec(data + precision, modes.coefficients - mean)
-    prior_means, prior_precisions, constants = regression.all_priors()
-    prior_scores = np.matvec(prior_precisions, prior_means - mean)
-
-    def solve(precision: Matrices) -> tuple[np.ndarray, ...]:
-        """The strata's information and scores on the whole, and its posterior under each scenario."""
-        follows = np.linalg.solve(data + precision, precision)
-        information, scores = precision - precision @ follows, np.vecmat(linear, follows)
-        total = visible @ information.sum(axis=0) @ visible + typical.penalty_information
-        score = visible @ scores.sum(axis=0) - typical.penalty[0] * typical.gradient + prior_scores
-        covariances = np.linalg.inv(total + prior_precisions)
-        steps = np.matvec(covariances, score)
-        squares = np.vecdot(steps, score) - np.vecdot(prior_scores, prior_means - mean)
-        weights = softmax((squares + np.linalg.slogdet(covariances)[1]) / 2 + constants)
-        return follows, information, scores, total, covariances, steps, weights
-
-    for _ in range(_UPDATES):
-        _, information, scores, _, covariances, steps, weights = solve(precision_of(between))
-        residuals = scores - information @ (weights @ steps)
-        freedom = (information - information @ np.tensordot(weights, covariances, 1) @ information).sum(
-            axis=0
-        )
-        squares, traces = (np.tensordot(shapes, part) for part in (residuals.T @ residuals, freedom))
-        squares = between**4 * squares + _PRIOR_STRATA * np.square(priors.BETWEEN_STRATA)
-        between = np.sqrt(squares / (between**2 * traces.clip(0) + _PRIOR_STRATA))
-
-    follows, _, _, total, covariances, steps, weights = solve(precision)
-    local, gradient = np.linalg.inv(data + precision), np.vecmat(modes.gradient, follows)
-    roots = square_root(total), np.sqrt(prior_precisions)
-    fit = Averaged(
-        Mode(*(part[:, None] for part in modes)),
-        (local + follows @ np.tensordot(weights, covariances, 1) @ follows.mT)[:, None],
-        np.tile(weights, (len(data), 1)),
-        modes.log_odds[:, None] + gradient @ steps.T,
-        np.vecdot(modes.gradient, np.matvec(local, modes.gradient))[:, None] + 0 * weights,
-        *(np.einsum("sa,mab->smb", gradient, covariances @ root) for root in roots),
-    )
+    root = square_root(modes.information)
+    penalised = modes._replace(information=root @ root.mT + modes.penalty_information)
+    solve = partial(_MixedModel, regression, penalised, typical, mean, then)
+    present = solve(then)
+    between = present.updated(between, shapes)
+    for _ in range(_UPDATES - 1):
+        between = solve(precision(between)).updated(between, shapes)
     # Where the likelihood is far from quadratic the steps would swing to and fro, so a reversal halves them.
-    step = weights @ steps
-    damping = whole.damping / 2 if step @ whole.step < 0 else min(1.0, 1.2 * whole.damping)
-    return fit, Whole(mean + damping * step / max(1.0, np.abs(step).max()), between, step, damping)
+    damping = whole.damping / 2 if present.step @ whole.step < 0 else min(1.0, 1.2 * whole.damping)
+    mean = mean + damping * present.step / max(1.0, np.abs(present.step).max())
+    return present.averaged(modes, regression.all_priors()[1]), Whole(mean, between, present.step, damping)

@@ -47,6 +47,10 @@ class Layout(NamedTuple):
     cell: Int[np.ndarray, "stratum record"]
     absent: Bool[np.ndarray, "stratum list"]
 
+    @property
+    def absent_patterns(self) -> Int[np.ndarray, " stratum"]:
+        return self.absent @ (1 << np.arange(self.absent.shape[1]))
+
 
 class Filled(NamedTuple):
     """The counts with the unknown shared out, their variances, and that of each stratum's number seen."""

@@ -102,11 +102,9 @@ class Sizes:
                 logs += fit.mean_log_odds[block, None, None]
             else:
                 logs += fit.log_odds[block, :, None] + fit.model[block] @ model
-            own = np.sqrt(
-                np.take_along_axis(fit.own[block], chosen, 1) + self._counting_variance[block, None]
-            )
+            own = np.take_along_axis(fit.own[block], chosen, 1) + self._counting_variance[block, None]
             noise = np.random.default_rng([self.options.seed, block[0], 1]).standard_normal(own.shape)
-            logs = np.take_along_axis(logs, chosen[:, None], 1)[:, 0] + own * noise
+            logs = np.take_along_axis(logs, chosen[:, None], 1)[:, 0] + np.sqrt(own) * noise
             yield block, np.maximum(self.seen[block, None], 0.5) * np.exp(logs.clip(max=25))
 
     def _draws(self, expected: Draws, facts: Float[np.ndarray, "3 chosen"], source: str) -> Draws:
@@ -214,14 +212,12 @@ def without_each_list(found: Sizes, workers: Workers) -> Sizes:
     if (regression.patterns[cells] != patterns).any():  # The solver has no cell for what would remain.
         return found
     design, profile = (np.repeat(part, len(lists), axis=0) for part in (layout.design, layout.profile))
-    layout = layout._replace(
-        design=design, profile=profile, cell=cells, absent=np.eye(len(lists), dtype=bool)
-    )
+    absent = np.eye(len(lists), dtype=bool)
+    layout = layout._replace(design=design, profile=profile, cell=cells, absent=absent)
     filled = Filled(*(part * (patterns > 0) for part in found.filled[:2]), seen_variance=np.zeros(len(lists)))
     regression = dataclasses.replace(regression, layout=layout)
-    each = Sizes(
-        regression, found.observed, found.options, filled, fit_apart(regression, filled, None, workers)
-    )
+    fit = fit_apart(regression, filled, None, workers)
+    each = Sizes(regression, found.observed, found.options, filled, fit)
     sizes = {
         name: np.nan if each.failure(at) or name in dict(regression.model.ordered) else size
         for at, (name, size) in enumerate(zip(lists, (each.seen + each.unseen).tolist(), strict=True))

@@ -75,9 +75,8 @@ class Chosen:
     def limits(self, column: int = 0) -> tuple[float, ...]:
         """Those of N or of its average, if there are any."""
         if self.replicates is None:
-            return (
-                self.profile[:2] if self.profile and self.options.interval == "profile" and not column else ()
-            )
+            is_wanted = self.options.interval == "profile" and column == 0
+            return self.profile[:2] if self.profile and is_wanted else ()
         lower, upper = central_limits(self.replicates[:, column], self.options.level).tolist()
         if self.is_nearly_complete and self.profile:
             lower, upper = min(lower, self.profile.lower), max(upper, self.profile.upper)
@@ -151,9 +150,8 @@ def _with_interval(
         tasks["left_out"] = diagnostics.without_each_list(procedure, found)
     if options.select not in ("none", "all"):
         tasks["has_every_model"] = diagnostics.visit_close_models(procedure, found, tally, is_checked)
-    chosen = dataclasses.replace(
-        chosen, **dict(zip(tasks, (yield from together(tasks.values())), strict=True))
-    )
+    outcomes = yield from together(tasks.values())
+    chosen = dataclasses.replace(chosen, **dict(zip(tasks, outcomes, strict=True)))
     if options.interval == "profile" and chosen.profile and not chosen.profile.settled:
         raise ConvergenceError(
             "Some fits along the profile likelihood did not converge, so its limits cannot be trusted. "
@@ -174,9 +172,8 @@ def _choose(procedure: Procedure, model: Specification, overlaps: Overlaps) -> T
     if whole and spaces[0].kernel.is_sparse:
         # This compiles the whole graph's program on another core, while the search waits for its own.
         space = procedure.space(model, whole)
-        tasks.append(
-            evaluated(space, space.tally(overlaps), space.required, space.starts(space.tally(overlaps)))
-        )
+        tally = space.tally(overlaps)
+        tasks.append(evaluated(space, tally, space.required, space.starts(tally)))
     (rivals, (best,)), *_ = yield from together(tasks)
     found, fit = rivals[best], rivals[best].fit
     if not fit.valid and model.classes > 1 and not model.is_penalised:

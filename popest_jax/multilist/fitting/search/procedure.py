@@ -87,9 +87,8 @@ class Procedure:
         weights = np.append(max(people - fit.observed, 0), fit.filled[1:]).round(3)
         generator, total, sizes = np.random.default_rng(self.options.seed), self.options.replicates, []
         for block in np.array_split(np.arange(total), -(-total // self.most_tables())):
-            found, best = yield from self.choose(
-                rivals, tally.resampled(people, weights, len(block), generator)
-            )
+            resamples = tally.resampled(people, weights, len(block), generator)
+            found, best = yield from self.choose(rivals, resamples)
             both = np.array([(each.fits.size, each.averaged) for each in found])[best, :, block - block[0]]
             sizes.append(np.where(np.isinf(both[:, :1]), np.inf, both))
             advance(len(block))

@@ -40,9 +40,8 @@ def exponential(depth: int) -> Quadrature:
     orders = np.arange(depth + 2.0)[:, None]
     factorials = np.cumprod(np.maximum(orders, 1), axis=0)
     # About the least that a cell can hold, if its path has these exit rates.
-    least = np.exp(-np.minimum(x, STEP_RATE)) / (
-        factorials + np.maximum(x - STEP_RATE, 0) ** orders - (orders == 0)
-    )
+    beyond = np.maximum(x - STEP_RATE, 0) ** orders
+    least = np.exp(-np.minimum(x, STEP_RATE)) / (factorials + beyond - (orders == 0))
     basis = parts((nodes + x[:, None]) ** -(orders[..., None] + 1) / least[..., None]).reshape(-1, 2 * count)
     wanted, weights = (np.exp(-x) / factorials / least).ravel(), np.zeros(2 * count)
     orthogonal, triangle = np.linalg.qr(basis)

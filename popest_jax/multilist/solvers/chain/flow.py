@@ -47,9 +47,8 @@ class Design(NamedTuple):
         lacking, lists = sets & ~xp.asarray(graph.states)[:, None], np.shape(graph.allowed)[1]
         directs = None
         if directed:
-            directs = (
-                (lacking == 0) & (sets != targets) & (targets == 1 << xp.asarray(graph.joined)[..., None])
-            )
+            is_target = targets == 1 << xp.asarray(graph.joined)[..., None]
+            directs = (lacking == 0) & (sets != targets) & is_target
         design = cls(
             (lacking == 0) & (sets == targets),
             xp.bitwise_count(lacking) == 1,
@@ -118,9 +117,8 @@ class Flow(NamedTuple):
             return Passage(step.mass(forward), forward, past)
 
         (segments, cells), parts = self.exits.shape, 2 * len(self.graph.rule.nodes)
-        start = Passage(
-            self._present, jnp.zeros((cells + 1, parts)), jnp.zeros((segments * _MOST_STEPS, cells))
-        )
+        past = jnp.zeros((segments * _MOST_STEPS, cells))
+        start = Passage(self._present, jnp.zeros((cells + 1, parts)), past)
         return jax.lax.fori_loop(0, self._step_counts.sum(), through, start)
 
     def gradient(self, passage: Passage, weights: Cells) -> Vector:

@@ -204,6 +204,5 @@ def _log_likelihood_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
     log_means, shares = chain.mixed(log_means)
     rows, moved = jax.jvp(lambda counts: chain.cells(log_means, counts, False)[0], (counts,), (tangents[2],))
     gradients = chain.each(Flow.gradient, params, passages, shares * rows.slope)
-    return rows.value, moved.value + jnp.vdot(
-        gradients, jax.jvp(chain.by_class, (params,), (tangents[1],))[1]
-    )
+    by_class = jax.jvp(chain.by_class, (params,), (tangents[1],))[1]
+    return rows.value, moved.value + jnp.vdot(gradients, by_class)
