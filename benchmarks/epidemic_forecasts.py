@@ -166,6 +166,9 @@ def hub() -> pd.DataFrame:
     forecasts = _forecasts({key: series[key[0]][: key[1]].to_numpy() for key in keys}, 7, 2)
     futures = {key: series[key[0]][key[1] :].to_numpy()[:2] for key in keys}
     ours = np.mean([weighted_interval_score(draws, futures[key]) for key, draws in forecasts.items()])
+    bands = {key: np.quantile(draws, [0.025, 0.975], 0) for key, draws in forecasts.items()}
+    covered = np.mean([(low <= futures[key]) & (futures[key] <= high) for key, (low, high) in bands.items()])
+    print(f"The default's 95% intervals held {covered:.0%} of the counts")
     misses = cases.set_index(["location", "date"])["cases"][
         list(zip(sent["location"], sent["target_end_date"], strict=True))
     ]

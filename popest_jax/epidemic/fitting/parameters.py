@@ -20,8 +20,8 @@ _PRIORS = {
     "R0": "LogNormal(0.7, 1)",
     "rho": "LogNormal(-8, 3.5)",
     "reporting": "Kumaraswamy(0.5, 1)",
-    "drift": "0.03 + LogLogistic(-1.35, 0.35)",
-    "pull": "LogNormal(-1.95, 0.9)",
+    "drift": "0.03 + LogLogistic(-1.2, 0.35)",
+    "pull": "LogNormal(-2.35, 0.8)",
     "randomness": "1 + LogLogistic(0, 1.2)",
     "lateness": "LogNormal(0, 1)",
 }
@@ -226,7 +226,9 @@ def _default_prior(name: str, series: Series, dynamics: Dynamics, drifting: bool
     if name.startswith("change_"):
         return "LogNormal(0, 1)"
     if name.partition(" ")[0] == "cv":
-        return "0.004 + " * by_filter + "Exponential(3)"  # The floor bounds the sampler's work.
+        # A count of several days averages their noise. The floor bounds the sampler's work.
+        days = np.clip(series.step * DAYS_IN[series.unit], 1, 7) if drifting and series.unit else 1
+        return "0.004 + " * by_filter + f"Exponential({3 * math.sqrt(days):.2g})"
     if name == "N":
         cases = max(series.cases, 1)
         if drifting:  # The odds against having been infected so far are about 20, within a factor of 50.

@@ -156,7 +156,7 @@ def sample(problem: Problem, random: Randomness) -> importance.Sample:
         jnp.asarray(random.shocks),
         jnp.asarray(random.wanted),
         curved=tuple(index for index, name in enumerate(names) if not index or name in ("R0", "beta")),
-        scales=tuple(index for index, name in enumerate(names) if name == "cv"),
+        scales=tuple(index for index, name in enumerate(names) if name in ("cv", "drift")),
     )
 
 

@@ -32,8 +32,8 @@ Matrix = Float[Either, "row column draw"]
 Streams = Float[Either, "*interval stream"]
 Intervals = Float[Either, "*interval"]
 
-INERTIA = 3.0
-ROUGHNESS = 0.3
+INERTIA = 3.5
+ROUGHNESS = 0.2
 _MOST_PULL = 1.5
 _LEAST_SUSCEPTIBLE = 0.3  # Behaviour makes up for no greater shortage of susceptibles than this.
 _INTRODUCTIONS = 0.01  # Unseen, in a generation. Without any, no case could follow a long silence.
