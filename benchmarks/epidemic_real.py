@@ -1,8 +1,9 @@
-"""Real series: `python -m benchmarks.epidemic_real [published] [convergence]`"""
+"""Real series: `python -m benchmarks.epidemic_real [published] [convergence] [nowcasts]`"""
 
 import sys
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
 from benchmarks.harness import data_file
@@ -107,9 +108,28 @@ def convergence() -> Iterator[pd.DataFrame]:
     )
 
 
+def nowcasts() -> Iterator[pd.DataFrame]:
+    """The last seven days' onsets, as nowcast and as they came to be."""
+    dates = {
+        "ebola_sierra_leone_2014": pd.date_range("2014-07-14", periods=24, freq="10D"),
+        "mers_korea_2015_linelist": pd.date_range("2015-05-31", periods=4, freq="4D"),
+    }
+    for name, days in dates.items():
+        table, rows = read(name), []
+        for day in days:
+            recent = pd.to_datetime(table["onset"]).between(day - pd.Timedelta(days=6), day)
+            truth = (recent * table.get("cases", 1)).sum()
+            draws = epidemic.fit(table, as_of=day, forecast=0).fitted.nowcasts[:, -7:].sum(1)
+            lower, median, upper = np.quantile(draws, [0.025, 0.5, 0.975])
+            rows.append([median / truth, lower <= truth <= upper])
+        ratios, covered = np.transpose(rows)
+        spread = dict(zip(("least", "median", "most"), np.quantile(ratios, [0, 0.5, 1]), strict=True))
+        yield pd.DataFrame([{"series": name, "dates": len(days), "covered": covered.sum(), **spread}])
+
+
 if __name__ == "__main__":
     use_compilation_cache()
-    for job in (published, convergence):
+    for job in (published, convergence, nowcasts):
         if job.__name__ in (sys.argv[1:] or [job.__name__]):
             for table in job():
                 print(f"{job.__name__}\n{render_table(table)}\n", flush=True)

@@ -14,6 +14,9 @@ from popest_jax.epidemic.report.findings import Values
 from popest_jax.epidemic.solvers.state_space import Belief, System
 
 _DOUBLINGS = 9
+# The share of the trend's uncertainty that enters the growth rate's. With none, its intervals miss one
+# simulated rate in eight; with all, they never miss and seldom tell a rise from a fall.
+_TREND_DOUBT = 0.5
 
 
 def present(reporting: Reporting, past: Followed, generator: np.random.Generator) -> Values:
@@ -28,8 +31,9 @@ def present(reporting: Reporting, past: Followed, generator: np.random.Generator
     soon = {name: y[name] + moment * rate for name, rate in zip(model.compartments, rates, strict=True)}
     later = np.asarray(model.reproduction(soon, p | {"time": time + moment}))
     trend = np.log((later + 1e-30) / (reproduction + 1e-30)) / moment
-    if system.drifting:  # Its chance part is gone within days, and would only blur the rate.
-        trend += np.tile(belief.mean[system.rows.index("w")], REPEATS) / p["timescale"]
+    if system.drifting:
+        expected = np.tile(belief.mean[system.rows.index("w")], REPEATS)
+        trend += (expected + _TREND_DOUBT * (y["w"] - expected)) / p["timescale"]
     # New infections follow R at once, and so outrun the number infected while R is rising.
     growth = _settled_growth(model, y, p) + trend * (1 + variance / mean**2) / 2
     return {"R_now": reproduction + 0 * growth, "growth_rate": growth}
