@@ -55,7 +55,7 @@ def national(runs: int = 2) -> None:
     _coverage("BLB, 170 parameters", NATIONAL, runs)
 
 
-def blb_coverage(runs: int = 60) -> None:
+def blb_coverage(runs: int = 20) -> None:
     _coverage("BLB", 50_000, runs, **MODEST)
 
 
