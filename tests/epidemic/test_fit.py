@@ -159,7 +159,8 @@ def test_a_large_clean_outbreak_gives_both_rates(population):
 
 
 def test_before_the_peak_the_prior_decides_the_population(outbreak):
-    result = epidemic.fit(outbreak[:12], cumulative=False, **KNOWN_PERIOD)
+    # The priors' share in R0 is 0.16, which the usual draws cannot tell from the threshold of 0.2.
+    result = epidemic.fit(outbreak[:12], cumulative=False, draws=9000, **KNOWN_PERIOD)
     assert "N" in result.details["decided_by_prior"] and "R0" not in result.details["decided_by_prior"]
     assert any(note.startswith("The prior") for note in result.notes) and "population" not in result.headline
 
