@@ -27,16 +27,30 @@ def _fetched(result: Output) -> Output:
     return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, result)
 
 
+class _Kept:
+    """Arrays that stay with a worker.
+
+    Dask may copy them to another worker, or to disk, and opens the copy outside any task, where JAX would cut
+    float64 to float32. So they travel as NumPy.
+    """
+
+    def __init__(self, arrays: Any) -> None:
+        self.arrays = arrays
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kept, (_fetched(self.arrays),)
+
+    def __sizeof__(self) -> int:
+        """By which Dask sends tasks to the data."""
+        return sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(self.arrays))
+
+
 def _run(setting: Setting, function: Callable[[Any], Output], turn: int, item: Any) -> Output:
-    return _fetched(setting.call(function, item, turn))
+    return _fetched(setting.call(function, item.arrays if isinstance(item, _Kept) else item, turn))
 
 
-def _place(setting: Setting, turn: int, item: Callable[[], Any]) -> Any:
-    return setting.call(jax.device_put, item(), turn)
-
-
-def _same(item: Output) -> Output:
-    return item
+def _place(setting: Setting, turn: int, item: _Kept) -> _Kept:
+    return _Kept(setting.call(jax.device_put, item.arrays, turn))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +71,7 @@ class Workers:
         if self.keep is None:
             return list(items)
         place = partial(_place, Setting.current())
-        # Dask would walk through a bare pytree, and rebuild its containers.
-        return [self.keep(partial(place, turn, partial(_same, item))) for turn, item in enumerate(items)]
+        return [self.keep(partial(place, turn, _Kept(item))) for turn, item in enumerate(items)]
 
     def map(self, function: Callable[[Any], Output], items: Iterable[Any]) -> Iterator[Output]:
         """Yield `function(item)` as NumPy, taking items only as there is room for them."""

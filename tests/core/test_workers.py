@@ -1,3 +1,4 @@
+import pickle
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,18 @@ def test_results_come_in_order_and_in_the_callers_precision(own_executor, float6
         found = list(workers.map(jax.device_put, workers.share(np.arange(20.0))))
     assert found == list(range(20))
     assert found[0].dtype == np.float64
+
+
+def test_shared_arrays_keep_float64_when_a_cluster_moves_them():
+    third = np.full(1000, 1 / 3)
+    with open_workers() as workers:
+        with jax.enable_x64(True):
+            shared = workers.share([{"weights": third}])
+        moved = pickle.loads(pickle.dumps(shared))  # As Dask does it: outside any task.
+        with jax.enable_x64(True):
+            (found,) = workers.map(jax.device_put, moved)
+    np.testing.assert_array_equal(found["weights"], third, strict=True)
+    assert sys.getsizeof(shared[0]) >= third.nbytes
 
 
 def test_items_are_taken_only_as_there_is_room():
