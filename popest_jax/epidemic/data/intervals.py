@@ -133,8 +133,8 @@ def check_not_running_totals(counts: Column, notes: list[str]) -> None:
     if not falls.any() or (recovers and (rare or (smooth and falls.mean() < 0.2))):
         raise InputError(
             f"The {len(known):,} counts {'hardly ever' if falls.any() else 'never'} fall, so they may "
-            "be running "
-            "totals. Give --cumulative if they are, or --no-cumulative if each is the new cases in its "
+            "be running totals. Give --cumulative if they are, or "
+            "--no-cumulative if each is the new cases in its "
             "interval."
         )
 

@@ -91,7 +91,7 @@ def known_values(parameters: Parameters, reporting: Reporting, options: Options)
 
 
 def pose(parameters: Parameters, reporting: Reporting, options: Options) -> Problem:
-    """The series and the priors as problem."""
+    """The series and the priors, as the sampler takes them."""
     times, removals = reporting.series.times, None
     if times is not None and (infectious := times.periods.sum() + times.censored.sum()) > 0:
         removals = np.array([len(times.periods), infectious])

@@ -45,8 +45,8 @@ class Network(Dynamics):
     def notes(self) -> list[str]:
         same = (
             "Counts cannot tell the network model from SIR: they follow the same curve. Here beta is "
-            "the mean "
-            "degree times the rate per contact, and gamma is the rate per contact plus the removal rate."
+            "the mean degree times the rate per contact, and gamma is the rate "
+            "per contact plus the removal rate."
         )
         widest = "Without --degree the epidemic is taken to be as random as SIR, the most that a network can."
         return [same, widest] if self.degree is None else [same]

@@ -216,8 +216,7 @@ def group_headline(table: pd.DataFrame, groups: int) -> str:
     names = f" ({first_few(table.index[rising], limit=3)})" if rising.any() else ""
     return (
         f"Fitted {len(table):,} of {groups:,} groups. With a chance of {_LIKELY:.0%} or more, R is now "
-        "above 1 in "
-        f"{rising.sum():,}{names} and below 1 in {falling.sum():,}."
+        f"above 1 in {rising.sum():,}{names} and below 1 in {falling.sum():,}."
     )
 
 

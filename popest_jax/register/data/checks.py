@@ -67,8 +67,7 @@ def refuse_silent_years(table: Table, panel: Panel) -> None:
     if not pattern.any():
         raise EstimationError(
             f"Nobody in {table.name} is on any register after arriving, so absence cannot be told from "
-            "silence. "
-            "Check the columns of the registers."
+            "silence. Check the columns of the registers."
         )
     record, examples = distinct(len(time), time, pattern)
     time, pattern, count = time[examples], pattern[examples], np.bincount(record)

@@ -94,8 +94,7 @@ def read_covariates(
             if key in roles:
                 raise InputError(
                     f"{name!r} is a register or an event, so it cannot be a covariate. Remove it or, for "
-                    "last "
-                    f"year's register, write lag({name})."
+                    f"last year's register, write lag({name})."
                 )
             if key in derived:
                 if table.find(name) and key != name_key(spec.time or "year"):

@@ -317,8 +317,7 @@ class RegisterModel(Model):
             f"{linked} are linked to the right person, and people behave independently.",
             f"A person who is abroad appears {absent}.",
             "A present person's registers depend on each other and on the past only as the model says. A "
-            "long "
-            "quiet spell that it does not describe is taken for absence.",
+            "long quiet spell that it does not describe is taken for absence.",
             "People who leave without saying so return at the same rate as those who de-register.",
             "Every death in the country is recorded." if "death" in spec.events else "Nobody dies.",
         ]
