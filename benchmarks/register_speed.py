@@ -181,6 +181,8 @@ def cjs() -> Iterator[Comparison]:
         spec_file.write_text(spec.to_toml())
         peer = run_r(_MARKED, ["marked"], data)
         timing, result = time_call(lambda: register.fit(data, spec, interval="wald"), seconds=3)
+        # The tests of fit show transience here, which the default answers with a second model.
+        alone = time_call(lambda: register.fit(data, spec, interval="wald", select="none"), seconds=3)[0]
         command = [*POPEST, "register", "fit", data, "--spec", spec_file, "--interval", "wald"]
         peak = [time_command(command, {"POPEST_CACHE": f"{name}/cache"}).peak_bytes for _ in range(2)][1]
     seconds, deviance, *errors = map(float, peer.output.splitlines()[-1].split())
@@ -193,7 +195,7 @@ def cjs() -> Iterator[Comparison]:
         Timing(timing.run, timing.compile, peak),
         Timing(seconds, peak_bytes=peer.peak_bytes),
         20,
-        f"-2 log L to {gap:.0e}, standard errors to {spread:.0e}",
+        f"-2 log L to {gap:.0e}, standard errors to {spread:.0e}; {alone.run:.2f} s under --select none",
     )
 
 

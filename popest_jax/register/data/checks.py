@@ -104,9 +104,8 @@ def check_years(table: Table, panel: Panel, notes: list[str]) -> None:
         raise InputError(
             f"{table.name} opens in {times[0]} with {intake[0]:,} people, against about "
             f"{np.median(intake[1:]):,.0f} in each later year. If they are the stock of people already "
-            "listed, "
-            'add first_year = "stock" to the '
-            'spec. If they all arrived, or were all present, in that year, add first_year = "arrivals".'
+            'listed, add first_year = "stock" to the spec. If they all arrived, or were all present, in that '
+            'year, add first_year = "arrivals".'
         )
     running = running_registers(spec, times)
     if len(spec.registers) - int(np.bitwise_count(running).min()) > MAX_STOPPED_REGISTERS:

@@ -128,10 +128,8 @@ def _read_ids(table: Table, spec: Spec) -> tuple[Int[np.ndarray, " row"], pd.Ind
             pair = ids[loose == np.bincount(loose).argmax()]
             raise InputError(
                 f"{table.name} has {len(ids) - len(alike):,} ids that differ from another only in their "
-                "zeros or "
-                f"letter case, such as {pair[0]!r} and {pair[1]!r}. If they are one person, add match_ids = "
-                '"loosely" '
-                'to the spec; if not, match_ids = "exactly".'
+                f"zeros or letter case, such as {pair[0]!r} and {pair[1]!r}. If they are one person, add "
+                'match_ids = "loosely" to the spec; if not, match_ids = "exactly".'
             )
         codes, ids = loose[codes], ids[np.unique(loose, return_index=True)[1]]
     keys = pa.table(pd.DataFrame({"length": ids.str.len(), "id": ids, "place": np.arange(len(ids))}))
