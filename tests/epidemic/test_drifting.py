@@ -50,11 +50,25 @@ def test_forecasts_by_day_by_week_and_as_hub_quantiles(fitted):
     draws, hub = fitted.fitted.forecasts, fitted.tables["forecast_quantiles"]
     # Sound 95% intervals miss four or more of 14 counts once in 250 times.
     assert draws.shape[1] == 14 and holds(fitted.tables["forecast"], COUNTS[70:]) >= 11 / 14
-    assert holds(fitted.tables["forecast_weekly"], COUNTS[70:].reshape(2, 7).sum(1)) == 1
+    weekly = np.quantile(draws.reshape(-1, 2, 7).sum(2), [0.5, 0.025, 0.975], axis=0).T
+    assert fitted.tables["forecast_weekly"][["estimate", "lower", "upper"]].to_numpy() == pytest.approx(
+        weekly, abs=1
+    )
     assert len(hub) == 23 * 14 and hub["output_type_id"].nunique() == 23
     medians = hub[hub["output_type_id"] == 0.5]
     assert list(medians["target_end_date"]) == list(LOCKDOWN["date"][70:])
     assert list(medians["value"]) == pytest.approx(np.median(draws, 0), abs=0.5)
+
+
+def test_weekly_totals_are_covered_over_many_outbreaks():
+    counts = [renewal.outbreak(RATES, 30, np.random.default_rng(seed)) for seed in range(20)]
+    data = pd.concat(LOCKDOWN.assign(cases=one, town=f"t{k}")[:70] for k, one in enumerate(counts))
+    towns = epidemic.fit(data, by="town").groups
+    held = [
+        holds(towns[f"t{k}"].tables["forecast_weekly"], one[70:].reshape(2, 7).sum(1))
+        for k, one in enumerate(counts)
+    ]
+    assert np.mean(held) >= 0.9
 
 
 def test_a_backtest_uses_only_what_was_known(fitted):
