@@ -218,30 +218,35 @@ def sampling() -> Iterator[Comparison]:
 
 EPINOW2 = """
 cases <- read.csv(commandArgs(TRUE)[1]); cases$date <- as.Date(cases$date)
-found <- estimate_infections(cases, generation_time = gt_opts(Gamma(mean = 3.6, sd = 3.1, max = 14)),
-  delays = delay_opts(Gamma(mean = 7.5, sd = 3.2, max = 20)), stan = stan_opts(cores = %d), verbose = FALSE)
+found <- estimate_infections(cases, %s, stan = stan_opts(cores = %d), verbose = FALSE)
 r <- summary(found, type = "parameters", params = "R")
 cat("\\n", r$median[r$date == max(cases$date)])
 """
+# Its manual's example also samples the two distributions' parameters, which are given to popest.
+EPINOW2_SETTINGS = {
+    "EpiNow2, as in its example": "gt_opts(example_generation_time), "
+    "delays = delay_opts(example_incubation_period + LogNormal(mean = 2, sd = 1, max = 10)), "
+    "rt = rt_opts(prior = LogNormal(mean = 2, sd = 1))",
+    "EpiNow2, given the same distributions": "gt_opts(Gamma(mean = 3.6, sd = 3.1, max = 14)), "
+    "delays = delay_opts(Gamma(mean = 7.5, sd = 3.2, max = 20))",
+}
 
 
 def renewal() -> Iterator[Comparison]:
-    """EpiNow2's example, 60 days of Italy's cases. Both are given the same two distributions."""
+    """EpiNow2's example, 60 days of Italy's cases."""
     with tempfile.TemporaryDirectory() as name:
         path = Path(name) / "cases.csv"
         pd.read_csv(data_file("epidemic/covid_italy.csv"))[:60].to_csv(path, index=False)
-        theirs = run_r(EPINOW2 % core_count(), ["EpiNow2"], path)
         options = ["--generation-time", "3.6,3.1", "--delay", "7.5,3.2", "--forecast", 7, "--json"]
-        for cache in ("cold", "warm"):
-            ours = time_command(
-                [*POPEST, "epidemic", "fit", path, *options], {"POPEST_CACHE": f"{name}/cache"}
-            )
-            now = json.loads(ours.output)["estimates"]["R_now"]["estimate"]
-            timings = (Timing(run.seconds, peak_bytes=run.peak_bytes) for run in (ours, theirs))
-            agreement = f"R now {now:.2f} and {float(theirs.output.split()[-1]):.2f}"
-            yield Comparison(
-                f"epidemic, R now and a forecast, {cache} cache", "EpiNow2", *timings, 20, agreement
-            )
+        command = [*POPEST, "epidemic", "fit", path, *options]
+        cold, warm = (time_command(command, {"POPEST_CACHE": f"{name}/cache"}) for _ in range(2))
+        ours = Timing(warm.seconds, cold.seconds - warm.seconds, cold.peak_bytes)
+        now = json.loads(warm.output)["estimates"]["R_now"]["estimate"]
+        for peer, settings in EPINOW2_SETTINGS.items():
+            run = run_r(EPINOW2 % (f"generation_time = {settings}", core_count()), ["EpiNow2"], path)
+            theirs = Timing(run.seconds, peak_bytes=run.peak_bytes)
+            agreement = f"R now {now:.2f} and {float(run.output.split()[-1]):.2f}"
+            yield Comparison("epidemic command, R now and a forecast", peer, ours, theirs, 20, agreement)
 
 
 JOBS = (gradient, sampling, renewal)
