@@ -112,7 +112,8 @@ def nowcasts() -> Iterator[pd.DataFrame]:
     """The last seven days' onsets, as nowcast and as they came to be."""
     dates = {
         "ebola_sierra_leone_2014": pd.date_range("2014-07-14", periods=24, freq="10D"),
-        "mers_korea_2015_linelist": pd.date_range("2015-05-31", periods=4, freq="4D"),
+        # The file ends on 16 June, too soon to tell what later dates came to.
+        "mers_korea_2015_linelist": pd.date_range("2015-05-30", periods=5, freq="2D"),
     }
     for name, days in dates.items():
         table, rows = read(name), []

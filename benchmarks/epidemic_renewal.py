@@ -2,9 +2,11 @@
 
 The outbreaks come from a renewal equation that shares no code with the model: a gamma generation time,
 Poisson infections, half of them reported, weekday factors and gamma noise. R follows a lockdown, waves or a
-random walk. The fit is told the generation time, except in the rows called untold.
+random walk. The fit is told the generation time, except in the rows called untold. A second table has
+reporting whose pace changes shortly before the end.
 """
 
+import itertools
 import sys
 
 import numpy as np
@@ -18,6 +20,16 @@ from popest_jax.results.text import render_table
 GENERATION_TIME = (5.0, 2.0)
 COURSES = ("lockdown", "waves", "random walk")
 WEEK = (1.25, 1.15, 1.1, 1.05, 1.0, 0.8, 0.65)
+
+_DAYS = np.arange(40)
+PACES = {
+    "steady": np.ones(40),
+    "began six days ago": 1.0 * (_DAYS >= 34),
+    "trebled a week ago": np.where(_DAYS >= 33, 1.5, 0.5),
+    "fell to a third a week ago": np.where(_DAYS >= 33, 0.4, 1.2),
+    "nearly stopped three days ago": np.where(_DAYS >= 37, 0.05, 1.0),
+    "once a week": 7.0 * (_DAYS % 7 == 1),
+}
 
 _BEFORE = 40
 _LONGEST = 24
@@ -56,6 +68,34 @@ def late(counts: np.ndarray, generator: np.random.Generator) -> pd.DataFrame:
     days, delays = np.nonzero(reports)
     table = pd.DataFrame({"day": days + 1, "report": days + 1 + delays, "cases": reports[days, delays]})
     return table[table["report"] <= len(counts)]
+
+
+def paced(counts: np.ndarray, pace: np.ndarray, generator: np.random.Generator) -> pd.DataFrame:
+    """The same, when each day's `pace` sets how many of the cases that still wait are reported."""
+    waiting, rows = counts.copy(), []
+    for day, speed in enumerate(pace):
+        waited = day - np.arange(day + 1)
+        reported = generator.binomial(waiting[: day + 1], 1 - 0.78 ** (speed * (waited + 1) / (waited + 3)))
+        waiting[: day + 1] -= reported
+        rows += [(onset + 1, day + 1, reported[onset]) for onset in np.flatnonzero(reported)]
+    return pd.DataFrame(rows, columns=["day", "report", "cases"])
+
+
+def changes_of_pace(replicates: int) -> pd.DataFrame:
+    """R is 1.2 throughout. The nowcast is of the last seven days' total."""
+    rows = []
+    for (name, pace), seed in itertools.product(PACES.items(), range(replicates)):
+        generator = np.random.default_rng([2, seed])
+        counts = outbreak(np.full(_BEFORE + len(pace), 1.2), 100, generator)
+        options = {"cumulative": False, "forecast": 0, "generation_time": GENERATION_TIME}
+        fit = epidemic.fit(paced(counts, pace, generator), as_of=len(pace), **options)
+        ratios = np.quantile(fit.fitted.nowcasts[:, -7:].sum(1), [0.025, 0.5, 0.975]) / counts[-7:].sum()
+        now = fit.estimates["R_now"]
+        rows.append(
+            [name, ratios[1], ratios[0] <= 1 <= ratios[2], now.estimate, now.lower <= 1.2 <= now.upper]
+        )
+    columns = ["reporting", "nowcast_over_truth", "nowcast_covered", "R_now", "R_covered"]
+    return pd.DataFrame(rows, columns=columns).groupby("reporting", sort=False).mean()
 
 
 def main(replicates: int) -> pd.DataFrame:
@@ -107,4 +147,5 @@ def main(replicates: int) -> pd.DataFrame:
 
 if __name__ == "__main__":
     use_compilation_cache()
-    print(render_table(main(int(sys.argv[1]) if sys.argv[1:] else 300)))
+    count = int(sys.argv[1]) if sys.argv[1:] else 300
+    print(render_table(main(count)), render_table(changes_of_pace(count // 3)), sep="\n\n")

@@ -127,6 +127,17 @@ def test_late_reports_are_not_taken_for_a_decline():
     assert blind.estimates["growth_rate"].upper < 0
 
 
+@pytest.mark.parametrize("pace", renewal.PACES)
+def test_a_change_in_the_pace_of_reporting_is_not_taken_for_one_in_transmission(pace):
+    generator = np.random.default_rng(0)
+    counts = renewal.outbreak(np.full(80, 1.2), 100, generator)
+    data = renewal.paced(counts, renewal.PACES[pace], generator)
+    result = epidemic.fit(data, as_of=40, cumulative=False, forecast=0)
+    lower, median, upper = np.quantile(result.fitted.nowcasts[:, -7:].sum(1), [0.025, 0.5, 0.975])
+    assert lower < counts[-7:].sum() < upper and 0.5 < median / counts[-7:].sum() < 2
+    assert covers(result.estimates["growth_rate"], 0.037)
+
+
 def test_a_delay_a_further_stream_and_imported_cases():
     generator, days = np.random.default_rng(0), np.arange(130)
     weights, infections = stats.geom(1 - np.exp(-1 / 4.5)).pmf(days), np.zeros(130)

@@ -1,25 +1,21 @@
-"""The delay from a case's date to its report, and so how complete the latest counts are.
-
-Recent dates can show only short delays. The chance that a case's delay is d, given that it is at most d, does
-not suffer from that truncation (Lawless 1994), and a product of such chances is the share reported by an age.
-"""
+"""How complete each count is, from the dates on which its cases were reported."""
 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
-from scipy.special import gammainc, softmax, xlog1py, xlogy
+from jaxtyping import Bool, Float
+from numpy.lib.stride_tricks import sliding_window_view
 
-from popest_jax.epidemic.data.series import Reports, Series, binned
+from popest_jax.epidemic.data.series import DAYS_IN, Reports, Series, binned
+from popest_jax.epidemic.fitting.report_hazard import Cells, Delays, Hazard, fit_hazard, report_weights
 
 Intervals = Float[np.ndarray, " interval"]
-Triangle = Float[np.ndarray, "interval delay"]
 
-_LONGEST = 120
-_HALF_LIFE = 21.0  # Of a report's weight, in units of the delay.
-_PRIOR_CASES = 10.0  # What the gamma delay is worth at each length of delay.
-_MOST_CASES = 200.0  # A gamma delay is never trusted more than this many cases would warrant.
-_LEAST_ERROR = 0.15  # In the log odds: reporting may always have changed since it could last be measured.
+_REPORT_DATES = 84  # The latest ones, to which the hazard is fitted.
+_CLOSED, _BUSY = 0.03, 3  # A share of the reports a date, and a number of them.
+_LONGEST = 365  # Of the delays that count towards their mean, in intervals.
+# In the log odds. Reporting may always have changed in a way that the hazard does not describe.
+_LEAST_ERROR, _MOST_ERROR = 0.35, 1.5
 
 
 class Delay(NamedTuple):
@@ -29,6 +25,7 @@ class Delay(NamedTuple):
         error: of the log odds of that share, common to all intervals.
         noise: the relative variance of the share, of each interval alone.
         dated: the share of the interval's cases whose date is known.
+        mean: the mean delay at the pace of the last seven report dates.
     """
 
     completeness: Intervals
@@ -38,94 +35,91 @@ class Delay(NamedTuple):
     mean: float
 
 
+class _Triangle(NamedTuple):
+    """The cases of each interval known before the first report date, and then by each.
+
+    Attributes:
+        is_open: whether reports came in on each date.
+        offset: how long after an interval's end the report date with no delay ends.
+    """
+
+    so_far: Float[np.ndarray, "interval report+1"]
+    delays: Delays
+    is_open: Bool[np.ndarray, " report"]
+    offset: float
+
+
 def estimate_delay(series: Series) -> Delay | None:
     """None for a series without report dates."""
     if (reports := series.reports) is None:
         return None
-    unit = 1.0 if series.dated else series.step
-    # Delays count from the first day of an interval.
-    firsts = series.edges[1:] - series.step + unit
-    ages = np.floor((reports.as_of - firsts) / unit + 1e-9).astype(int).clip(0)
-    size = min(ages.max() + 1, _LONGEST)
-    triangle = _triangle(series, reports, firsts, unit, size)
-    so_far, lags = triangle.cumsum(1), ages[:, None] - np.arange(size)
-    weights = (lags >= 0) * 0.5 ** (lags.clip(0) / _HALF_LIFE)
-    prior, log_tail, tail_variance = _gamma_delay(triangle, so_far, np.sqrt(weights))
-    exposure = (weights * so_far).sum(0) + _PRIOR_CASES
-    hazards = ((weights * triangle).sum(0) + _PRIOR_CASES * prior) / exposure
-    each = np.tile(hazards, (len(ages), 1))
-    if series.has_weekdays:
-        each = _by_weekday(triangle, so_far, weights, hazards, series.weekdays(series.edges).argmax(1))
-    shares = np.exp(log_tail + _beyond(np.log1p(-each.clip(0, 0.999))))
-    variance = tail_variance + _beyond(hazards / (1 - hazards.clip(0, 0.999)) / exposure)
-    rows, now = np.arange(len(ages)), np.minimum(ages, size - 1)
-    completeness = shares[rows, now].clip(1e-4, 1 - 1e-9)
-    noise = _scatter(so_far, shares, completeness, weights * (lags > 0))[now]
-    error = np.sqrt((variance[now] + noise / 2) / (1 - completeness + 0.01) ** 2 + _LEAST_ERROR**2)
-    mean = unit * float(np.sum(1 - shares[-7:].mean(0))) - (series.step - unit) / 2
-    return Delay(completeness, error.clip(0, 1.5), noise, _dated_share(series, reports, unit), mean)
+    so_far, delays, is_open, offset = triangle = _triangle(series, reports)
+    days = series.step * DAYS_IN[series.unit] if series.unit else 1.0
+    hazard = fit_hazard(np.diff(so_far), delays, is_open, max(delays.max() + 1, _LONGEST), days)
+    cumulative, spread = _cumulative_hazard(hazard, delays)
+    shares = -np.expm1(-cumulative)
+    completeness = shares[:, -1].clip(1e-4, 1 - 1e-9)
+    error = np.hypot(spread / completeness, _LEAST_ERROR).clip(0, _MOST_ERROR)
+    waiting = np.exp(-np.cumsum(hazard.by_delay[:_LONGEST] * hazard.by_date[-7:].mean()))
+    mean = float(max(series.step * waiting.sum() + offset, 0))
+    return Delay(completeness, error, _scatter(triangle, shares), _dated_share(series, reports), mean)
 
 
-def _beyond(terms: Float[np.ndarray, "... delay"]) -> Float[np.ndarray, "... delay"]:
-    """The sum over the longer delays."""
-    return terms.sum(-1, keepdims=True) - terms.cumsum(-1)
-
-
-def _triangle(series: Series, reports: Reports, firsts: Intervals, unit: float, size: int) -> Triangle:
+def _triangle(series: Series, reports: Reports) -> _Triangle:
+    """Report dates are as long as the intervals, and count back from the time up to which all is known."""
+    beyond = max(np.ceil((reports.as_of - series.edges[-1]) / series.step - 1e-9), 0)
+    edges = np.append(series.edges, series.edges[-1] + series.step * np.arange(1, beyond + 1))
+    offset, intervals = reports.as_of - edges[-1], len(series.counts)
     known = np.isfinite(reports.times + reports.known) & (reports.times > 0)
-    rows = (np.searchsorted(series.edges, reports.times[known] - 1e-9) - 1).clip(0, len(firsts) - 1)
-    delays = np.floor((reports.known[known] - firsts[rows]) / unit + 1e-9).astype(int).clip(0, size - 1)
-    triangle = np.zeros((len(firsts), size))
-    np.add.at(triangle, (rows, delays), reports.counts[known])
+    rows = (np.searchsorted(series.edges, reports.times[known] - 1e-9) - 1).clip(0, intervals - 1)
+    columns = (np.searchsorted(edges + offset, reports.known[known] - 1e-9) - 1).clip(rows, len(edges) - 2)
+    is_open = _open_dates(np.bincount(columns, reports.counts[known].clip(0), len(edges) - 1))
+    first = max(len(is_open) - _REPORT_DATES, 0)
+    if first:  # A batch is not cut in two.
+        first += int(np.argmax(is_open[first - 1 : first + _REPORT_DATES // 3]))
+    counts = np.zeros((intervals, len(edges) - first))
+    np.add.at(counts, (rows, (columns - first + 1).clip(0)), reports.counts[known])
     # A case that was later withdrawn is taken never to have been reported.
-    return np.diff(np.minimum.accumulate(triangle.cumsum(1)[:, ::-1], 1)[:, ::-1].clip(0), axis=1, prepend=0)
+    so_far = np.minimum.accumulate(counts.cumsum(1)[:, ::-1], 1)[:, ::-1].clip(0)
+    delays = np.arange(first, len(is_open)) - np.arange(intervals)[:, None]
+    return _Triangle(so_far[:, : delays.shape[1] + 1], delays, is_open[first:], offset)
 
 
-def _gamma_delay(triangle: Triangle, so_far: Triangle, weights: Triangle) -> tuple[np.ndarray, float, float]:
-    """Under a gamma delay: the hazards, and the mean and variance of the log share within the longest age."""
-    events, exposure = (weights * triangle).sum(0), (weights * so_far).sum(0)
-    means, shapes = (
-        grid.reshape(-1, 1) for grid in np.meshgrid(np.geomspace(0.3, 80, 32), np.geomspace(0.7, 20, 7))
+def _open_dates(reported: Float[np.ndarray, " report"]) -> Bool[np.ndarray, " report"]:
+    """A date is closed if it has next to nothing of what soon follows. A sudden silence at the end is cut."""
+    last = np.flatnonzero(reported).max(initial=0)
+    if reported[max(last - 6, 0) : last + 1].sum() >= 7 * _BUSY:
+        reported = reported[: last + 1]
+    spans = np.arange(1, _REPORT_DATES + 1)
+    following = sliding_window_view(np.append(reported, 0 * spans[1:]), len(spans))
+    return reported >= _CLOSED * np.max(following.cumsum(1) / spans, axis=1)
+
+
+def _cumulative_hazard(hazard: Hazard, delays: Delays) -> tuple[Cells, Intervals]:
+    """By each report date, and its standard error on the last. Earlier dates had the mean pace."""
+    h, waited = hazard.at(delays), delays.clip(0)
+    before = hazard.by_date.mean() * hazard.by_delay[:, None]
+    of_shape, total = ((part.cumsum(0) - part)[waited[:, 0]] for part in (before * hazard.basis, before))
+    slopes = np.hstack([of_shape + np.einsum("tj,tjk->tk", h, hazard.basis[waited]), h])
+    return total + h.cumsum(1), np.sqrt(np.einsum("tk,tk->t", slopes @ hazard.covariance, slopes).clip(0))
+
+
+def _scatter(triangle: _Triangle, shares: Cells) -> Intervals:
+    """How much the share reported at each interval's present age has varied among nearly complete ones."""
+    so_far, ages = triangle.so_far[:, 1:], triangle.delays.clip(0)
+    totals = so_far[:, -1:] / shares[:, -1:].clip(1e-4)
+    weights = triangle.is_open * report_weights(ages.shape[1]) * (shares[:, -1:] > 0.7)
+    weights[:, -1], expected = 0, totals * shares
+    excess, size = (
+        np.bincount(ages.ravel(), (weights * part / (1 + 0.05 * totals) ** 2).ravel())
+        for part in ((so_far - expected) ** 2 - expected * (1 - shares), expected**2)
     )
-    below = gammainc(shapes, (np.arange(len(events)) + 0.5) * shapes / means).clip(1e-200)
-    hazards = (np.diff(below, axis=1, prepend=0) / below).clip(1e-6, 1 - 1e-6)
-    fit = (xlogy(events, hazards) + xlog1py(exposure - events, -hazards)).sum(1)
-    posterior = softmax(fit * min(1, _MOST_CASES / (events.sum() + 1e-9)) - np.log(means[:, 0] / 5) ** 2 / 2)
-    log_tail = np.log(below[:, -1])
-    return (
-        posterior @ hazards,
-        float(posterior @ log_tail),
-        float(np.cov(log_tail, aweights=posterior, ddof=0)),
-    )
+    return (excess / (size + 5)).clip(0, 3)[ages[:, -1]]
 
 
-def _by_weekday(
-    triangle: Triangle, so_far: Triangle, weights: Triangle, hazards: np.ndarray, weekdays: np.ndarray
-) -> Triangle:
-    """Each weekday's hazards, drawn towards the common ones as far as chance explains the differences."""
-    days = np.eye(7)[weekdays].T
-    events, exposure = days @ (weights * triangle), days @ (weights * so_far)
-    # Of two ways to predict each cell from the other weeks, the better one decides the shrinkage.
-    others = events[weekdays] - weights * triangle, exposure[weekdays] - weights * so_far
-
-    def fit(strength: float) -> float:
-        predicted = ((others[0] + strength * hazards) / (others[1] + strength)).clip(1e-4, 1 - 1e-4)
-        return float(np.sum(weights * (xlogy(triangle, predicted) + xlog1py(so_far - triangle, -predicted))))
-
-    strength = max(np.geomspace(1, 1e6, 7), key=fit)
-    return ((events + strength * hazards) / (exposure + strength))[weekdays]
-
-
-def _scatter(so_far: Triangle, shares: Triangle, completeness: Intervals, weights: Triangle) -> np.ndarray:
-    """At each age, how much the share reported has varied between dates that are now nearly complete."""
-    totals = (so_far[:, -1] / completeness)[:, None]
-    expected, weights = totals * shares, weights * (completeness > 0.7)[:, None] / (1 + 0.05 * totals) ** 2
-    excess = (so_far - expected) ** 2 - expected * (1 - shares)
-    return ((weights * excess).sum(0) / ((weights * expected**2).sum(0) + 5)).clip(0, 3)
-
-
-def _dated_share(series: Series, reports: Reports, unit: float) -> Intervals:
+def _dated_share(series: Series, reports: Reports) -> Intervals:
     """A case with no date of its own is taken to have the delay of the others reported about then."""
+    unit = 1.0 if series.dated else series.step
     undated = np.isnan(reports.times) & np.isfinite(reports.known)
     dated = np.isfinite(reports.times + reports.known)
     spread = np.zeros(len(series.counts))
