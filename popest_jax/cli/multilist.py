@@ -81,6 +81,7 @@ def fit(
     listed: Annotated[
         Texts, option("VALUE", "Means on the list, if not 1 or yes; any for any mark. Repeatable.")
     ] = None,
+    most_lists: Annotated[int | None, option("N", "Join the smallest lists, so that N remain.")] = None,
     count_column: Annotated[str | None, option("COLUMN", "The counts, if not count, freq or n.")] = None,
     id_column: Annotated[str | None, option("COLUMN", "The people's ids.")] = None,
     history_column: Annotated[str | None, option("COLUMN", "Patterns written as 0110.")] = None,

@@ -8,6 +8,7 @@ from popest_jax.errors import InputError
 from popest_jax.files import PathLike
 from popest_jax.multilist.data.columns import Roles
 from popest_jax.multilist.data.overlaps import read_overlaps
+from popest_jax.multilist.data.patterns import MAX_LISTS
 from popest_jax.multilist.data.profiles import UNKNOWN_WORDS
 from popest_jax.multilist.fitting import pipeline
 from popest_jax.multilist.models.base import Model
@@ -19,7 +20,7 @@ from popest_jax.multilist.report.classes import classes_result
 from popest_jax.multilist.report.common import TABLES, empty_list_notes
 from popest_jax.multilist.report.laplace import laplace_result
 from popest_jax.multilist.report.search import search_result
-from popest_jax.options import LEVEL, SEED, check_flag, repeated
+from popest_jax.options import LEVEL, SEED, check_count, check_flag, repeated
 from popest_jax.results import Result, check_folder, provenance
 from popest_jax.runtime import in_float64
 from popest_jax.tables import Data, read_table
@@ -58,6 +59,7 @@ def fit(
     level: float = LEVEL,
     lists: Names = None,
     listed: Any = None,
+    most_lists: int | None = None,
     count_column: str | None = None,
     id_column: str | None = None,
     history_column: str | None = None,
@@ -103,6 +105,7 @@ def fit(
         scheduler: a Dask scheduler's address, or an executor, on which to fit the strata.
         lists: the lists' columns (`--list`). Like the other columns, needed only if they cannot be told.
         listed: the values that mean "on the list" if they are not the usual ones, or "any".
+        most_lists: join the smallest lists into one, so that no more than this many remain.
         source_column: with a row for each record, the list that it is from.
         unused: columns to set aside.
         out: a folder for `result.json`, the tables and `report.html`.
@@ -126,6 +129,8 @@ def fit(
     shares_out = default_select(given, equations) == "auto" or "covariates" in given or "pool" in given
     words = UNKNOWN_WORDS if shares_out and "" not in codes else ()
     read = read_overlaps(table, Roles(*named, listed=tuple(marks)), covariates, codes, words)
+    if most_lists is not None:
+        read = read.with_at_most(check_count("--most-lists", most_lists, 2, MAX_LISTS))
     check_lists(read.whole, read.lists)
     empty = read.whole.empty_lists(read.lists)
     observed = read.over([name for name in read.lists if name not in empty])

@@ -160,3 +160,25 @@ def test_no_output_replaces_a_users_file(three, popest, tmp_path):
     assert (tmp_path / "completeness.csv").read_text() == "mine"
     assert pd.read_csv(tmp_path / "data.csv").equals(three)
     assert popest(*fit, "--overwrite").status == popest(*fit).status == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "region"}, {"covariates": "~ region"}, {"select": "none"}])
+def test_more_lists_than_a_model_takes_can_be_joined(options):
+    generator = np.random.default_rng(0)
+    on = pd.DataFrame(generator.random((3000, 24)) < [0.01, 0.3, 0.2, *[0.01] * 21]).add_prefix("L")
+    region = pd.Series(generator.choice(["north", "south", None], 3000, p=[0.5, 0.4, 0.1]))
+    many = on.assign(region=region)[on.any(axis=1)]
+    with pytest.raises(InputError, match="--most-lists"):
+        multilist.fit(many, **options)
+    by_hand = many[["L1", "L2", "region"]].assign(rest=on.drop(columns=["L1", "L2"]).any(axis=1))
+    joined, expected = multilist.fit(many, most_lists=3, **options), multilist.fit(by_hand, **options)
+    assert joined.summary().to_numpy() == pytest.approx(expected.summary().to_numpy(), nan_ok=True)
+    assert joined.model["lists"] == ["L1", "L2", "22 smallest"] and "joins L0, L3" in " ".join(joined.notes)
+
+
+def test_two_tiny_lists_may_hold_the_same_people(three):
+    table = people(three)
+    one = np.arange(len(table)) == 0
+    assert multilist.fit(table.assign(D=one, E=one), select="none").estimates["N"].estimate > len(table)
+    with pytest.raises(InputError, match="one list twice"):
+        multilist.fit(table.assign(D=table["A"]))

@@ -109,6 +109,24 @@ class Observed:
         profiles = people._replace(strata=pd.DataFrame(index=[""]), stratum=0 * people.stratum)
         return dataclasses.replace(self, profiles=profiles, absent=np.zeros(1, int))
 
+    def with_at_most(self, count: int) -> "Observed":
+        """The same people on so many lists, of which the last joins the smallest ones."""
+        if len(self.lists) <= count:
+            return self
+        order = np.argsort(-self.whole.totals(len(self.lists)), kind="stable").tolist()
+        kept, joined = sorted(order[: count - 1]), sorted(order[count - 1 :])
+        name, bits = f"{len(joined)} smallest", sum(1 << place for place in joined)
+        on, absent = self.profiles.patterns & bits != 0, self.absent & bits == bits
+        profiles = self.profiles._replace(patterns=keep_lists(self.profiles.patterns, kept) | on << count - 1)
+        note = f"The list {name!r} joins {', '.join(self.lists[place] for place in joined)}."
+        return dataclasses.replace(
+            self,
+            lists=(*(self.lists[place] for place in kept), name),
+            profiles=profiles,
+            absent=keep_lists(self.absent, kept) | absent << count - 1,
+            notes=(*self.notes, note),
+        )
+
     def over(self, lists: Sequence[str]) -> "Observed":
         """The same people with only these lists, which must hold them all."""
         positions = [self.lists.index(name) for name in lists]

@@ -109,8 +109,8 @@ def specify(
     check_list_count(len(lists), "The model")
     if len(lists) > MAX_MODEL_LISTS:
         raise InputError(
-            f"There are {len(lists)} lists, and this model takes {MAX_MODEL_LISTS}. Give --classes 10 alone, "
-            "merge the smallest lists, or choose some with --list."
+            f"There are {len(lists)} lists, and this model takes {MAX_MODEL_LISTS}. Give --most-lists 10, "
+            "which joins the smallest into one, or --classes 10 alone."
         )
     if len(set(lists)) < len(lists):
         raise InputError("Two lists have the same name. Give each its own.")
