@@ -1,6 +1,7 @@
 """Data as people bring them."""
 
 import dataclasses
+import tomllib
 
 import numpy as np
 import pandas as pd
@@ -191,6 +192,19 @@ def test_a_register_is_scored_only_in_its_years(small):
         fit(zeros, small.spec)
     insisted = fit(zeros, dataclasses.replace(small.spec, register_years={"studies": [2003, 2008]}))
     assert "Nobody is on 'studies' in 2004, 2005" in " ".join(insisted.notes)
+
+
+def test_a_register_may_lack_a_year_in_the_middle(small):
+    zeros = small.data.assign(studies=small.data["studies"].mask(small.data["year"] == 2006, 0))
+    with pytest.raises(InputError, match=r"as \[\[2003, 2005\], \[2007, 2008\]\];"):
+        fit(zeros, small.spec)
+    spec = dataclasses.replace(small.spec, register_years={"studies": [[2003, 2005], [2007, 2008]]})
+    result = fit(zeros, tomllib.loads(spec.to_toml()))
+    same_fit(result, fit(small.data, spec))
+    found = result.estimates["registers/studies"]
+    assert found.lower < small.truth["registers/studies"] < found.upper
+    with pytest.raises(InputError, match="Each part of register_years"):
+        dataclasses.replace(spec, register_years={"studies": [[2003, 2005], 2007]})
 
 
 def test_a_probability_of_one_is_named_and_has_no_interval(small):

@@ -78,10 +78,13 @@ def refuse_silent_years(table: Table, panel: Panel) -> None:
             continue
         expected = rows * seen.sum() / rows[seen > 0].sum()
         if len(silent := np.flatnonzero((seen == 0) & (expected > SURELY_SEEN))):
+            # The first year shows nothing if it has only arrivals, and goes with the second.
+            runs = ~np.isin(np.arange(len(times)).clip(int(rows[0] == 0)), silent)
+            spans = np.flatnonzero(np.diff(runs, prepend=False, append=False)).reshape(-1, 2) + times[0]
             raise InputError(
                 f"{table.name}: nobody is on {name!r} in {first_few(times[year] for year in silent)}, though "
-                "many are in other years. Give the first and last year in which it runs under "
-                f"[register_years]; if it did run throughout, write [{times[0]}, {times[-1]}] there."
+                "many are in other years. If it did not run then, give its years under [register_years] as "
+                f"{(spans - [0, 1]).squeeze().tolist()}; if it did, as [{times[0]}, {times[-1]}]."
             )
 
 

@@ -28,10 +28,7 @@ def register_mask(spec: Spec, names: Sequence[str]) -> int:
 
 def running_registers(spec: Spec, times: range) -> Int[np.ndarray, " time"]:
     """For each year, the pattern of the registers that run."""
-    spans_ = [spec.register_years.get(name, (times[0], times[-1])) for name in spec.registers]
-    return np.array(
-        [sum(1 << k for k, (low, high) in enumerate(spans_) if low <= year <= high) for year in times]
-    )
+    return np.sum([spec.runs(name, times) << bit for bit, name in enumerate(spec.registers)], axis=0)
 
 
 def silent_years(pattern: np.ndarray, kind: np.ndarray, first: np.ndarray) -> np.ndarray:

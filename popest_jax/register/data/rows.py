@@ -93,8 +93,8 @@ def read_rows(
     covariates = read_covariates(table, spec, factors, notes)
     if spec.entry_time is not None:
         covariates[ENTRY] = from_numbers(table.counts(spec.entry_time, negative=True))
-    for name, (low, high) in spec.register_years.items():
-        if high < times[0] or low > times[-1]:
+    for name in spec.register_years:
+        if not spec.runs(name, times).any():
             raise InputError(
                 f"By [register_years], {name!r} does not run from {times[0]} to {times[-1]}, the years of "
                 f"{table.name}. Correct its years, or leave it out."

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 
 from popest_jax import files
 from popest_jax.errors import InputError, unknown
@@ -55,7 +56,9 @@ class Spec(CaptureKeys):
     score_arrivals: bool | None = None
     prior_sd: float | None = None
     events: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    register_years: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    register_years: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] = dataclasses.field(
+        default_factory=dict
+    )
     formulas: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -156,8 +159,15 @@ class Spec(CaptureKeys):
                 raise InputError(f"The column {second!r} is named twice. Give each role its own column.")
         spans = {self._register(name, "[register_years]"): span for name, span in self.register_years.items()}
         self._set(
-            register_years={name: _span(f"register_years.{name}", span) for name, span in spans.items()}
+            register_years={name: _spans(f"register_years.{name}", span) for name, span in spans.items()}
         )
+
+    def runs(self, register: str, times: range) -> Bool[np.ndarray, " time"]:
+        """Whether the register runs in each of these years."""
+        first, last = np.reshape(
+            self.register_years.get(register, (times[0], times[-1])), (-1, 2, 1)
+        ).swapaxes(0, 1)
+        return np.any((first <= np.array(times)) & (np.array(times) <= last), axis=0)
 
     @property
     def class_count(self) -> int:
@@ -265,6 +275,11 @@ def _span(key: str, span: Any) -> tuple[int, int]:
     if not whole or len(span) != 2 or not -(10**9) < span[0] <= span[1] < 10**9:
         raise InputError(f"{key} must be a first and a last year, such as [2005, 2016].")
     return int(span[0]), int(span[1])
+
+
+def _spans(key: str, spans: Any) -> tuple[int, int] | tuple[tuple[int, int], ...]:
+    is_several = isinstance(spans, list | tuple) and any(isinstance(span, list | tuple) for span in spans)
+    return tuple(_span(f"Each part of {key}", span) for span in spans) if is_several else _span(key, spans)
 
 
 def _texts(key: str, value: object) -> tuple[str, ...]:
