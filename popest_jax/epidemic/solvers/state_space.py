@@ -22,7 +22,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from popest_jax.epidemic.models.base import Dynamics, Named, change_names
-from popest_jax.epidemic.models.stages import Staged, first_growth
+from popest_jax.epidemic.models.stages import Staged, first_growth, generation_moments
 
 # The same records are filled on the host and traced on the device.
 Either = Array | np.ndarray
@@ -151,6 +151,11 @@ def transmitting(system: System, y: Named, p: Named, time: Either, changes: Eith
     return {**p, "beta": beta, "time": time}
 
 
+def _drift(system: System, p: Named) -> Draws:
+    """In proportion to the generation time, or a steady growth rate would pass for evidence of a long one."""
+    return p["drift"] * generation_moments(system.dynamics, p)[0] / p["timescale"]
+
+
 def _flows(system: System, y: Named, p: Named, imports: Either, volatility: Draws) -> list[_Flow]:
     model, chance = system.dynamics, p["randomness"] / p["size"]
     generation = p["timescale"]
@@ -176,7 +181,7 @@ def _flows(system: System, y: Named, p: Named, imports: Either, volatility: Draw
     for key, rate in model.flows(y, p).items():
         flows.append(_Flow(effects[key], rate, (key in model.moves) * noise.get(key, 1) * abs(rate) * chance))
     if system.drifting:
-        pull, variance = jnp.minimum(p["pull"], _MOST_PULL), volatility * p["drift"] ** 2 / generation
+        pull, variance = jnp.minimum(p["pull"], _MOST_PULL), volatility * _drift(system, p) ** 2 / generation
         reproduction = model.reproduction({**y, "s": jnp.maximum(y["s"], _LEAST_SUSCEPTIBLE)}, p)
         log_r = jnp.log(jnp.maximum(reproduction, 1e-3))
         turning = -(y["w"] + pull * log_r * (1 + jnp.maximum(log_r, 0))) / (INERTIA * generation)
@@ -203,7 +208,7 @@ def first_belief(system: System, p: Named) -> Belief:
     """The state at time zero. Delays hold what the growth so far would have put in them."""
     y, growth = system.dynamics.start(p), first_growth(system.dynamics, p)
     infections = system.dynamics.flows(y, {**p, "time": 0.0})[system.dynamics.infection]
-    variances = {"w": p["drift"] ** 2 / (2 * INERTIA)} if system.drifting else {}
+    variances = {"w": _drift(system, p) ** 2 / (2 * INERTIA)} if system.drifting else {}
     for stream, length in enumerate(system.delays):
         entering = p.get(f"entering {stream}", 1.0)
         inflow = infections * entering
