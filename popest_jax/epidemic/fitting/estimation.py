@@ -29,6 +29,7 @@ REMEDY = "Fix the infectious period with --fix, give tighter priors with --prior
 PRIOR_SHARE = 0.2
 
 # The growth rate depends a little on every prior of the drift, even where many counts pin it down.
+_LEAST_SOUND = 0.95  # The share of the draws that the filter must be able to follow.
 _GROWTH_PRIOR_SHARE = 0.5
 MOST_KEPT_TERMS = 2_000_000
 
@@ -75,9 +76,9 @@ def estimate(
     if found.problem or found.values is None:
         return found, None, {}
     past = outlook.follow_past(reporting, found.values)
-    if (sound := np.asarray(np.isfinite(past.belief.covariance).all((0, 1)))).mean() < 0.95:
+    if past.sound.mean() < _LEAST_SOUND:
         return found, None, {}
-    past = past.take(sound)
+    past = past.take(past.sound)
     now = present(reporting, past, np.random.default_rng([options.seed, 5]))
     summaries = {name: diagnostics.summarise(draws, options.level) for name, draws in now.items()}
     return dataclasses.replace(found, estimates={**found.estimates, **summaries}), past, now
@@ -121,10 +122,13 @@ def _sampled(
 ) -> tuple[Estimation, Followed, Values]:
     series, generator = reporting.series, np.random.default_rng([options.seed, 5])
     draws, past = batched[:2] if batched else _drawn(parameters, reporting, options)
-    if not draws.effective > 0:
+    if not draws.effective > 0 or past.sound.mean() < _LEAST_SOUND:
         raise EstimationError(
             "The model gives these data no probability anywhere that was tried. Check --fix and --prior."
         )
+    if not past.sound.all():
+        chosen = np.resize(np.flatnonzero(past.sound), len(past.sound))
+        draws, past = draws._replace(normals=draws.normals[:, chosen]), past.take(chosen)
     now, count = present(reporting, past, generator), len(past.values["beta"])
     each = reported(parameters, past.values, series.population is None, series.cases)
     values = now | {name: np.tile(values, posterior.REPEATS) for name, values in each.items()}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.special import expit, logit, ndtri
 
 from popest_jax.epidemic.fitting.posterior import REPEATS
@@ -29,6 +29,11 @@ class Followed(NamedTuple):
     values: Values
     belief: Belief
     predictions: Prediction
+
+    @property
+    def sound(self) -> Bool[np.ndarray, " draw"]:
+        """Whether each draw's rates stayed slow enough for the steps to follow."""
+        return np.asarray(np.isfinite(self.belief.covariance).all((0, 1)))
 
     def take(self, draws: slice | np.ndarray) -> "Followed":
         """Some of the draws."""

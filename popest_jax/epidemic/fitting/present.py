@@ -30,7 +30,7 @@ def present(reporting: Reporting, past: Followed, generator: np.random.Generator
     reproduction, rates, moment = np.asarray(model.reproduction(y, p)), _rates(model, y, p), 1e-4 * mean
     soon = {name: y[name] + moment * rate for name, rate in zip(model.compartments, rates, strict=True)}
     later = np.asarray(model.reproduction(soon, p | {"time": time + moment}))
-    trend = np.log((later + 1e-30) / (reproduction + 1e-30)) / moment
+    trend = np.log((later.clip(0) + 1e-30) / (reproduction + 1e-30)) / moment
     if system.drifting:
         expected = np.tile(belief.mean[system.rows.index("w")], REPEATS)
         trend += (expected + _TREND_DOUBT * (y["w"] - expected)) / p["timescale"]

@@ -152,8 +152,8 @@ def transmitting(system: System, y: Named, p: Named, time: Either, changes: Eith
 
 
 def _drift(system: System, p: Named) -> Draws:
-    """In proportion to the generation time, or a steady growth rate would pass for evidence of a long one."""
-    return p["drift"] * generation_moments(system.dynamics, p)[0] / p["timescale"]
+    """Less for a short generation, or a steady growth rate would pass for evidence against one."""
+    return p["drift"] * jnp.minimum(generation_moments(system.dynamics, p)[0] / p["timescale"], 1)
 
 
 def _flows(system: System, y: Named, p: Named, imports: Either, volatility: Draws) -> list[_Flow]:
