@@ -42,6 +42,16 @@ def test_one_outlier_is_no_change_of_trend(cv, factor):
     assert predicted.mean[-1, 0] < 1150
 
 
+def test_a_steady_series_says_nothing_against_a_short_generation():
+    densities = [
+        filtered(FLAT, beta=rate, gamma=rate, rho=1e-7 / rate, cv=0.02, randomness=0)[2]
+        .log_density[10:]
+        .sum()
+        for rate in (0.2, 0.8)
+    ]
+    assert abs(np.diff(densities)) < 2
+
+
 def test_noisier_counts_have_wilder_outliers():
     counts = np.random.default_rng(0).gamma(4, 250, 40).round()
     densities = [filtered([*counts, last], cv=0.5)[2].log_density[-1, 0] for last in (1000, 10_000)]

@@ -128,9 +128,11 @@ def _batched(jobs: Mapping[str, Job]) -> dict[str, Batched]:
         size = batch_size(16 * numbers, len(names))
         for start in range(0, len(names), size):
             chosen = np.resize(names[start : start + size], size)  # Repeats fill the last batch.
-            batch = jax.device_get(fit_batch(*arguments([members[name] for name in chosen], jobs[names[0]])))
+            given = arguments([members[name] for name in chosen], jobs[names[0]])
+            batch = jax.device_get(fit_batch(*given))
             for place, name in enumerate(map(str, chosen)):
                 one, posed = jax.tree.map(partial(np.take, indices=place, axis=0), batch), members[name]
                 past, future = one.past.until(posed.problem.course), one.future.until(posed.future)
-                found[name] = one._replace(past=past, future=future)
+                if not one.draws.fall_short(given[1]):  # Such a series is tried again alone.
+                    found[name] = one._replace(past=past, future=future)
     return found

@@ -29,8 +29,8 @@ REMEDY = "Fix the infectious period with --fix, give tighter priors with --prior
 PRIOR_SHARE = 0.2
 
 # The growth rate depends a little on every prior of the drift, even where many counts pin it down.
-_LEAST_SOUND = 0.95  # The share of the draws that the filter must be able to follow.
 _GROWTH_PRIOR_SHARE = 0.5
+_LEAST_SOUND = 0.95  # The share of the draws that the filter must be able to follow.
 MOST_KEPT_TERMS = 2_000_000
 
 
@@ -113,7 +113,11 @@ def _drawn(
         names = posterior.values_at(problem, np.zeros((len(problem.free), 1)))
         sampler = posterior.sample.lower(problem, random)
         list(thread_map(operator.call, [sampler.compile, *outlook.compilers(reporting, names)]))
-    draws = posterior.resample(jax.device_get(posterior.sample(problem, random)), random)
+    for rounds in posterior.ROUNDS:
+        random = posterior.randomness(problem, options, rounds)
+        draws = posterior.resample(jax.device_get(posterior.sample(problem, random)), random)
+        if not draws.fall_short(random):
+            break
     return draws, outlook.follow_past(reporting, posterior.values_at(problem, draws.normals))
 
 

@@ -24,10 +24,11 @@ from popest_jax.epidemic.options import Options
 from popest_jax.epidemic.solvers import filtering, importance
 from popest_jax.epidemic.solvers.filtering import Course
 from popest_jax.epidemic.solvers.state_space import Either, System
+from popest_jax.inference.diagnostics import LEAST_ESS
 
 REPEATS = 4  # Each draw of the parameters gives this many of the state and of the future.
 
-_ROUNDS = 128
+ROUNDS = (128, 512)  # Whose draws are kept: at first, and if those are too uneven.
 _EFFECTIVE_SHARE = 0.14  # Of the draws asked for.
 _MOST_EFFECTIVE = 5000
 _MOST_DRAWS = 8192
@@ -74,6 +75,10 @@ class Draws(NamedTuple):
     effective: Float[Either, ""]
     log_evidence: Float[Either, ""]
     rounds: Int[Either, ""]
+
+    def fall_short(self, random: Randomness) -> bool:
+        """Whether keeping more rounds could mend these draws."""
+        return bool(0 < self.effective < min(LEAST_ESS, 0.75 * random.wanted))
 
 
 def known_values(parameters: Parameters, reporting: Reporting, options: Options) -> dict[str, float]:
@@ -136,14 +141,14 @@ def log_likelihood(problem: Problem, p: Named) -> Float[Array, " draw"]:
     return jnp.where((p["rho"] <= 1) & (r0 >= low * (1 - 1e-9)) & (r0 < high), total, -jnp.inf)
 
 
-def randomness(problem: Problem, options: Options) -> Randomness:
+def randomness(problem: Problem, options: Options, rounds: int = ROUNDS[0]) -> Randomness:
     """For as many draws as the options ask, in whole batches."""
     asked = options.chains * options.draws
     wanted = max(min(_EFFECTIVE_SHARE * asked, _MOST_EFFECTIVE), min(560, asked))
     count = importance.BATCH * max(-(-min(asked // REPEATS, _MOST_DRAWS) // importance.BATCH), 4)
     places = (np.random.default_rng([options.seed, 4]).permutation(count) + 0.5) / count
     return Randomness(
-        importance.shocks_for(options.seed, _ROUNDS, len(problem.free)), np.float64(wanted), places
+        importance.shocks_for(options.seed, rounds, len(problem.free)), np.float64(wanted), places
     )
 
 

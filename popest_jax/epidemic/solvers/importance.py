@@ -23,7 +23,7 @@ Weights = Float[Array | np.ndarray, "*round draw"]
 
 BATCH = 256
 
-_MOST_ROUNDS = 400
+_REFILLS = 3
 _DEGREES = 9.0
 _WINDOW = 8
 _RANKS = np.array([0, 1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 72])
@@ -84,7 +84,7 @@ def sample(
     curved: tuple[int, ...] = (0,),
     scales: tuple[int, ...] = (),
 ) -> Sample:
-    """Draw until the effective sample size reaches `wanted`, or `_MOST_ROUNDS` have been drawn.
+    """Draw until the effective sample size reaches `wanted`, or the shocks have been used `_REFILLS` times.
 
     `curved` are the coordinates on which later ones may depend by splines. `scales` are sizes of noise, on
     which only the spread of later ones depends. A centre that followed the noise would confine the draws to
@@ -116,7 +116,7 @@ def sample(
     blank = Sample(jnp.zeros(shocks.shape), jnp.full((rounds, BATCH), -jnp.inf), jnp.zeros((), int))
     first = _State(blank, jnp.zeros((rounds, BATCH)), jnp.array(_LEAST_POWER), jnp.zeros(()))
     return jax.lax.while_loop(
-        lambda now: (now.sample.rounds < _MOST_ROUNDS) & (now.effective < wanted), one, first
+        lambda now: (now.sample.rounds < _REFILLS * rounds) & (now.effective < wanted), one, first
     ).sample
 
 
