@@ -116,6 +116,15 @@ def test_a_generation_time_gives_r_itself():
     assert covers(steady.estimates["R0"], 3) and steady.tables["reproduction"]["estimate"][10] > 2.7
 
 
+@pytest.mark.parametrize("share", [0.2, 5])
+def test_a_sudden_change_in_testing_is_no_lasting_change_in_transmission(share):
+    generator = np.random.default_rng(1)
+    counts = renewal.outbreak(np.full(110, 1.1), 2000, generator)
+    counts[:50] = generator.poisson(share * counts[:50])
+    result = epidemic.fit(pd.DataFrame({"day": range(70), "cases": counts}))
+    assert covers(result.estimates["R_now"], 1.1) and covers(result.estimates["growth_rate"], 0.019)
+
+
 def test_late_reports_are_not_taken_for_a_decline():
     counts = renewal.outbreak(np.full(90, 1.2), 300, np.random.default_rng(0))
     data = renewal.late(counts, np.random.default_rng(0))

@@ -67,13 +67,7 @@ def _rates(model: Dynamics, y: Named, p: Named) -> Float[np.ndarray, "compartmen
 
 def _settled_growth(model: Dynamics, y: Named, p: Named) -> Float[np.ndarray, " draw"]:
     """The rate at which the infected would come to grow if R stayed as it is: their dominant eigenvalue."""
-    infected = [model.moves[model.infection][1]]
-    for name in infected:
-        onward = (target for source, target in model.moves.values() if source == name)
-        infected.extend(
-            target for target in onward if target in model.compartments and target not in infected
-        )
-    infected, rows = list(dict.fromkeys(["i", *infected])), model.compartments.index
+    infected, rows = model.infected, model.compartments.index
     free = {**y, **dict.fromkeys(infected, 0 * p["beta"])}
     base = _rates(model, free, p)
     columns = [

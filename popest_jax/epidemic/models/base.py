@@ -172,6 +172,15 @@ class Dynamics:
         """R0: the reproduction number at the start."""
         return self.reproduction(self.start(p), {**p, "time": 0.0})
 
+    @property
+    def infected(self) -> list[str]:
+        """`i`, and the other compartments that people reach from their infection on."""
+        reached = [self.moves[self.infection][1]]
+        for name in reached:
+            onward = (target for source, target in self.moves.values() if source == name)
+            reached.extend(one for one in onward if one in self.compartments and one not in reached)
+        return list(dict.fromkeys(["i", *reached]))
+
     @cached_property
     def r0_is_ratio(self) -> bool:
         """Whether R0 is `beta / gamma`."""

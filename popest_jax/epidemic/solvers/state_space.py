@@ -83,6 +83,12 @@ class System:
         return self.mask(*(end for move in self.dynamics.moves.values() for end in move), *waits)
 
     @cached_property
+    def infected(self) -> Float[np.ndarray, "row 1"]:
+        """The rows that grow in proportion to the outbreak's level."""
+        waits = (name for stream in range(len(self.delays)) for name in self.chain(stream))
+        return self.mask(*self.dynamics.infected, *waits)
+
+    @cached_property
     def logs(self) -> Float[np.ndarray, "row 1"]:
         """The rows that are logarithms."""
         return self.mask("z", "w", *(f"share {stream}" for stream in range(len(self.delays))))

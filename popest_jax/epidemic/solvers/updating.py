@@ -3,8 +3,9 @@
 
 Under drifting transmission a few counts are outliers, far noisier than the rest, as after a backlog or a
 holiday. One alone moves the state little. Two in a row on the same side suggest an abrupt step in
-transmission, which enters as one more shock to the state. Without that, a single lockdown could be explained
-only by a drift so large that any forecast would explode.
+transmission, or a jump in the level as when testing changes. Each enters as one more shock to the state.
+Without them, a single lockdown could be explained only by a drift so large that any forecast would explode,
+and a new case definition only by an absurd generation time.
 """
 
 from typing import NamedTuple
@@ -24,6 +25,7 @@ _TINY = 1e-60
 # The outliers' share of the counts, and their further variance: a multiple of the noise, and a constant.
 _OUTLIERS, _OUTLIER_NOISE, _OUTLIER_VARIANCE = 0.04, 12.0, 0.04
 _STEP_VARIANCE = 0.2  # Of log R, after two certain outliers.
+_JUMP_FACTOR, _MOST_JUMP_VARIANCE = 3.0, 2.0  # Of the log level then, from the square of the count's gap.
 # Surprises raise the noise and the drift for a while, and calm lowers them.
 _MEMORY, _NOISE_RESPONSE, _DRIFT_RESPONSE = 0.95, 0.15, 0.25
 _LEAST_CV = 0.02  # No real counts are steadier, so the work stops growing with their size.
@@ -119,10 +121,12 @@ def correct(
     outlying = belief.outlying
     if stepped is not None and not stream:
         outlying = observed * weights[1] * jnp.sign(low - expected)
-        step = _STEP_VARIANCE * jnp.maximum(outlying * belief.outlying, 0)
-        seen = sum(direction[index] * stepped[index] for index in rows)
-        covariance, gain = covariance + step * stepped * stepped[:, None], gain + step * seen * stepped
-        variances += step * seen**2
+        twice, gap = jnp.maximum(outlying * belief.outlying, 0), jnp.log((low + 0.5) / (expected + 0.5))
+        jump = jnp.minimum(_JUMP_FACTOR * gap**2, _MOST_JUMP_VARIANCE)
+        for size, effect in ((twice * _STEP_VARIANCE, stepped), (twice * jump, mean * system.infected)):
+            seen = sum(direction[index] * effect[index] for index in rows)
+            covariance, gain = covariance + size * effect * effect[:, None], gain + size * seen * effect
+            variances += size * seen**2
 
     score, log_score, information = _scores(observed * weights, counts, spreads, expected, variances)
     # Rows of people move in proportion to a Poisson count, and with the logarithm of a noisier one.
