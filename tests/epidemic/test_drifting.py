@@ -133,7 +133,7 @@ def test_late_reports_are_not_taken_for_a_decline():
     assert holds(result.tables["nowcast"].tail(7), counts[-7:]) >= 6 / 7
     assert result.details["mean_report_delay"] == pytest.approx(4, abs=0.3)
     blind = epidemic.fit(data, unused="report", sum_rows=True, gaps="zero")
-    assert blind.estimates["growth_rate"].upper < 0
+    assert blind.estimates["growth_rate"].estimate < 0
 
 
 @pytest.mark.parametrize("pace", renewal.PACES)

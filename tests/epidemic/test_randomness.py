@@ -60,8 +60,11 @@ def test_noisier_counts_have_wilder_outliers():
 
 
 def test_an_abrupt_step_is_followed_within_days():
-    means = filtered([*FLAT, *(400 * np.exp(-0.12 * np.arange(0.5, 4))).round()])[0]
-    assert np.exp(means["z"]) == pytest.approx(0.4, abs=0.1)
+    after = (400 * np.exp(-0.12 * np.arange(0.5, 10))).round()
+    # At first it could as well be a jump in the level.
+    means, variances, _ = filtered([*FLAT, *after[:4]])
+    assert abs(means["z"] - np.log(0.4)) < 2 * np.sqrt(variances["z"])
+    assert np.exp(filtered([*FLAT, *after])[0]["z"]) == pytest.approx(0.4, abs=0.1)
 
 
 def test_a_past_lockdown_does_not_make_the_forecast_explode():
