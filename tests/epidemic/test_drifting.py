@@ -125,6 +125,14 @@ def test_a_sudden_change_in_testing_is_no_lasting_change_in_transmission(share):
     assert covers(result.estimates["R_now"], 1.1) and covers(result.estimates["growth_rate"], 0.019)
 
 
+def test_stray_cases_before_reporting_began_do_not_decide_the_generation_time():
+    generator = np.random.default_rng(1)
+    counts = renewal.outbreak(np.full(110, 1.1), 2000, generator)
+    counts[:15] = generator.poisson(0.02 * counts[:15])
+    result = epidemic.fit(pd.DataFrame({"day": range(70), "cases": counts}))
+    assert covers(result.estimates["R_now"], 1.1) and result.estimates["infectious_period"].upper > 5
+
+
 def test_late_reports_are_not_taken_for_a_decline():
     counts = renewal.outbreak(np.full(90, 1.2), 300, np.random.default_rng(0))
     data = renewal.late(counts, np.random.default_rng(0))

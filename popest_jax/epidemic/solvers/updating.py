@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import gammaln
 from jaxtyping import Array, Float
 
 from popest_jax.epidemic.models.base import Named
@@ -24,6 +25,7 @@ Kinds = Float[Either, "kind draw"]  # Of count: usual, and an outlier.
 _TINY = 1e-60
 # The outliers' share of the counts, and their further variance: a multiple of the noise, and a constant.
 _OUTLIERS, _OUTLIER_NOISE, _OUTLIER_VARIANCE = 0.04, 12.0, 0.04
+_WILD = 1e-6  # No count is less likely than this over its size, or one count could decide the whole fit.
 _STEP_VARIANCE = 0.2  # Of log R, after two certain outliers.
 _JUMP_FACTOR, _MOST_JUMP_VARIANCE = 3.0, 2.0  # Of the log level then, from the square of the count's gap.
 # Surprises raise the noise and the drift for a while, and calm lowers them.
@@ -116,7 +118,10 @@ def correct(
     top = jnp.max(terms, 0)
     weights = chances * jnp.exp(observed * (terms - top))
     total = jnp.sum(weights, 0)
-    prediction = Prediction(expected, variance, noise, low + 0 * expected, observed * (top + jnp.log(total)))
+    log_density = top + jnp.log(total)
+    if system.drifting:
+        log_density = jnp.maximum(log_density, np.log(_WILD) + gammaln(low + 1) - jnp.log1p(low))
+    prediction = Prediction(expected, variance, noise, low + 0 * expected, observed * log_density)
     weights /= total
     outlying = belief.outlying
     if stepped is not None and not stream:
