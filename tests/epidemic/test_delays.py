@@ -83,6 +83,12 @@ def test_weekly_counts_with_daily_reports_as_known_in_midweek():
     assert found.completeness == pytest.approx(truth.to_numpy(), abs=0.03)
 
 
+def test_a_long_silence_after_a_short_outbreak_is_news():
+    table = triangle(9, np.array([0.3, 0.5, 0.2]), cases=30)
+    found = delay_of(table[table["onset"] < 6], as_of="2024-02-10")
+    assert found.completeness[:-14].min() > 0.9
+
+
 def test_an_outbreak_that_ended_long_ago_is_complete():
     table = triangle(60)
     found = delay_of(table[table["onset"] < 20], as_of="2024-12-01")

@@ -12,7 +12,7 @@ from popest_jax.epidemic.fitting.report_hazard import Cells, Delays, Hazard, fit
 Intervals = Float[np.ndarray, " interval"]
 
 _REPORT_DATES = 84  # The latest ones, to which the hazard is fitted.
-_CLOSED, _BUSY = 0.03, 3  # A share of the reports a date, and a number of them.
+_CLOSED, _BUSY, _LATELY = 0.03, 3, 29  # A share of the reports a date, a number of them, and of dates.
 _LONGEST = 365  # Of the delays that count towards their mean, in intervals.
 # In the log odds. Reporting may always have changed in a way that the hazard does not describe.
 _LEAST_ERROR, _MOST_ERROR = 0.35, 1.5
@@ -86,13 +86,17 @@ def _triangle(series: Series, reports: Reports) -> _Triangle:
 
 
 def _open_dates(reported: Float[np.ndarray, " report"]) -> Bool[np.ndarray, " report"]:
-    """A date is closed if it has next to nothing of what soon follows. A sudden silence at the end is cut."""
-    last = np.flatnonzero(reported).max(initial=0)
-    if reported[max(last - 6, 0) : last + 1].sum() >= 7 * _BUSY:
-        reported = reported[: last + 1]
+    """A date is closed if it has next to nothing of what soon follows.
+
+    Silent dates at the end are cut off if the series is busy, and has lately been closed for as long.
+    """
     spans = np.arange(1, _REPORT_DATES + 1)
     following = sliding_window_view(np.append(reported, 0 * spans[1:]), len(spans))
-    return reported >= _CLOSED * np.max(following.cumsum(1) / spans, axis=1)
+    is_open = reported >= _CLOSED * np.max(following.cumsum(1) / spans, axis=1)
+    end = np.flatnonzero(reported).max(initial=0) + 1
+    usual = np.diff(np.flatnonzero(is_open[:end][-_LATELY:])).max(initial=1)
+    is_paused = len(reported) - end < usual and reported[:end][-7:].sum() >= 7 * _BUSY
+    return is_open[:end] if is_paused else is_open
 
 
 def _cumulative_hazard(hazard: Hazard, delays: Delays) -> tuple[Cells, Intervals]:
