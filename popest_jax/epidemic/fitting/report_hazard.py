@@ -108,11 +108,11 @@ def fit_hazard(
     rows = counts.any(1) & (delays[:, 0] < _KNOTS[-1])
     counts, delays = np.add.reduceat(counts[rows], batches, 1), delays[rows]
     (basis, spreads), (pace, kind) = _shape(longest, days), _pace(len(is_open), days == 1)
-    design, paced = block_diag(np.eye(len(spreads)), pace), slice(len(spreads), None)
+    design, paced = np.asarray(block_diag(np.eye(len(spreads)), pace)), slice(len(spreads), None)
     totals, possible, scales = counts.sum(1, keepdims=True), delays[:, is_open] >= 0, _PACE_SCALES**2
     # The walk starts loose, or a sudden step would be spread over the other effects and never found.
     variances = np.append(spreads**2, scales[kind] * np.where(kind == 0, 100, 1))
-    hazard = Hazard(basis, np.log(min(_USUAL_HAZARD * days, 0.8)), np.zeros(design.shape[0]), np.eye(0))
+    hazard = Hazard(basis, np.log(min(_USUAL_HAZARD * days, 0.8)), np.zeros(len(design)), np.eye(0))
     effects, dispersion, covariance = np.zeros(len(variances)), 0.1, np.diag(variances)
     for turn in range(_ROUNDS):
         shares, slopes = _shares(hazard, delays, batches)

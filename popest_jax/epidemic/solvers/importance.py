@@ -23,7 +23,7 @@ Weights = Float[Array | np.ndarray, "*round draw"]
 
 BATCH = 256
 
-_REFILLS = 3
+_REFILLS = 3  # Of the rounds that are kept, before the sampler gives up.
 _DEGREES = 9.0
 _WINDOW = 8
 _RANKS = np.array([0, 1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 72])

@@ -70,7 +70,7 @@ def possible_patterns(model: Specification) -> Bool[np.ndarray, " cell"]:
     return possible
 
 
-_BY_CHANCE = 10
+_BY_CHANCE = 10  # Two tiny lists among large ones can hold the same people by chance, if fewer than this.
 NO_OVERLAP = (
     "There is no finite estimate of N: nobody is known to be on more than one list, and any larger "
     "population would explain that better. Check the record linkage, or add a list that overlaps."
@@ -90,7 +90,6 @@ def check_lists(overlaps: Overlaps, lists: Sequence[str]) -> None:
         found = f"Only {used[0]!r} has anyone on it" if used else "Nobody is on any list"
         raise EstimationError(f"{found}. An estimate needs at least two lists that overlap.")
     on = dict(zip(lists, members(overlaps.patterns, len(lists)).T, strict=True))
-    # Two tiny lists among large ones can hold the same few people by chance.
     few = min(_BY_CHANCE, overlaps.low.sum() / 20)
     for first, second in combinations(used, 2):
         if (on[first] == on[second]).all() and overlaps.low @ on[first] >= few:
