@@ -60,6 +60,7 @@ HELD_BACK = {
     "weekly snapshots": lambda day: (day + 5) // 7 * 7 + 1,
     "weekly snapshots, four days old": lambda day: (day + 2) // 7 * 7 + 4,
     "weekends": lambda day: day + np.array([0, 0, 0, 0, 0, 2, 1])[day % 7],
+    "a first closure, not yet over": lambda day: day.mask(day >= 96, 100),
     "a closure of ten days": lambda day: day.mask(day.between(88, 98), 98),
 }
 

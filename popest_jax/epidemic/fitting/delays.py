@@ -12,7 +12,8 @@ from popest_jax.epidemic.fitting.report_hazard import Cells, Delays, Hazard, fit
 Intervals = Float[np.ndarray, " interval"]
 
 _REPORT_DATES = 84  # The latest ones, to which the hazard is fitted.
-_CLOSED, _BUSY, _LATELY = 0.03, 3, 29  # A share of the reports a date, a number of them, and of dates.
+_CLOSED, _LATELY = 0.03, 29  # A share of the reports a date, and a number of dates.
+_BUSY, _MANY = 3, 20  # Reports a date.
 _LONGEST = 365  # Of the delays that count towards their mean, in intervals.
 # In the log odds. Reporting may always have changed in a way that the hazard does not describe.
 _LEAST_ERROR, _MOST_ERROR = 0.35, 1.5
@@ -88,13 +89,15 @@ def _triangle(series: Series, reports: Reports) -> _Triangle:
 def _open_dates(reported: Float[np.ndarray, " report"]) -> Bool[np.ndarray, " report"]:
     """A date is closed if it has next to nothing of what soon follows.
 
-    Silent dates at the end are cut off if the series is busy, and has lately been closed for as long.
+    Silent dates at the end are cut off if a busy series has lately been closed for as long, or if they follow
+    at once on a date with many reports, as no outbreak's end does.
     """
     spans = np.arange(1, _REPORT_DATES + 1)
     following = sliding_window_view(np.append(reported, 0 * spans[1:]), len(spans))
     is_open = reported >= _CLOSED * np.max(following.cumsum(1) / spans, axis=1)
     end = np.flatnonzero(reported).max(initial=0) + 1
     usual = np.diff(np.flatnonzero(is_open[:end][-_LATELY:])).max(initial=1)
+    usual = _LATELY if reported[end - 1] >= _MANY else usual
     is_paused = len(reported) - end < usual and reported[:end][-7:].sum() >= 7 * _BUSY
     return is_open[:end] if is_paused else is_open
 
