@@ -260,7 +260,8 @@ def test_float32_is_within_a_tenth_of_a_standard_error(small, small_fit):
     np.testing.assert_allclose(single["standard_error"], double["standard_error"], rtol=0.02)
 
 
-def test_similar_data_do_not_compile_again(small, small_fit, compilations):
+def test_similar_data_do_not_compile_again(small, compilations):
+    register.fit(small.data, small.spec, select="none", interval="wald")
     other = register.simulate(2950, years=6, registers=3, classes=1, covariates=False, seed=2)
     renamed = other.data.rename(columns={"female": "sex"})
     spec = dataclasses.replace(small.spec, formulas=dict.fromkeys(small.spec.formulas, "~ sex"))
