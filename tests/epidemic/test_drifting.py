@@ -155,6 +155,17 @@ def test_a_change_in_the_pace_of_reporting_is_not_taken_for_one_in_transmission(
     assert covers(result.estimates["growth_rate"], 0.037)
 
 
+def test_monthly_counts_with_report_dates():
+    generator = np.random.default_rng(0)
+    onsets = generator.integers(0, 730, 6000)
+    days = onsets, onsets + generator.gamma(2, 25, 6000).astype(int)
+    onset, report = (pd.to_datetime(day, unit="D", origin="2022-01-01") for day in days)
+    rows = pd.DataFrame({"month": onset.strftime("%Y-%m"), "report": report})[report < "2024-01-01"]
+    result = epidemic.fit(rows.value_counts().rename("cases").reset_index(), cumulative=False)
+    lower, upper = np.quantile(result.fitted.nowcasts.sum(1), [0.025, 0.975])
+    assert lower < 6000 < upper and covers(result.estimates["growth_rate"], 0)
+
+
 def test_a_delay_a_further_stream_and_imported_cases():
     generator, days = np.random.default_rng(0), np.arange(130)
     weights, infections = stats.geom(1 - np.exp(-1 / 4.5)).pmf(days), np.zeros(130)

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from popest_jax.epidemic.data.series import DAY, DAYS_IN, EPOCH
+from popest_jax.epidemic.data.series import DAY, DAYS_IN, EPOCH, MONTH
 from popest_jax.errors import InputError
 from popest_jax.tables import Table, read_table
 from popest_jax.tables.dates import MONTHS
@@ -126,9 +126,9 @@ def as_starts(clock: Clock) -> Clock:
     if clock.dated and step >= 28:
         dates = pd.DatetimeIndex(EPOCH + np.nan_to_num(clock.ends, nan=days[0]).astype("timedelta64[D]"))
         if (first := dates.is_month_start.all()) or dates.is_month_end.all():
-            months, length = dates.to_numpy().astype("datetime64[M]"), round(step / DAYS_IN["month"])
-            bounds = (months, months + length) if first else (months + 1 - length, months + 1)
-            starts, ends = ((bound - EPOCH) / DAY - 1 + 0 * clock.ends for bound in bounds)
+            months, length = dates.to_numpy().astype("datetime64[M]"), round(step / DAYS_IN["month"]) * MONTH
+            bounds = (months, months + length) if first else (months + MONTH - length, months + MONTH)
+            starts, ends = (np.subtract(bound, EPOCH) / DAY - 1 + 0 * clock.ends for bound in bounds)
             notes = ("Each date was read as the first day of its period.",) * bool(first)
             return clock._replace(ends=ends, starts=starts, notes=clock.notes + notes)
     mondays = clock.dated and unit_named(clock.columns[0]) == "week" and ((days + 3) % 7 == 0).all()
@@ -229,7 +229,9 @@ def _period_clock(table: Table, unit: str, years: Column, parts: Column, columns
     if unit != "week":
         length = 12 // most
         months = ((years - 1970) * 12 + (parts - 1) * length).astype(int).astype("datetime64[M]")
-        starts, ends = ((bound - EPOCH) / DAY - 1 + blank for bound in (months, months + length))
+        starts, ends = (
+            np.subtract(bound, EPOCH) / DAY - 1 + blank for bound in (months, months + length * MONTH)
+        )
         return Clock(ends, starts, True, "day", columns)
     # The two calendars give a 53rd week to different years, so the data often show which one they follow.
     order = ["ISO", "MMWR"]

@@ -13,6 +13,7 @@ from popest_jax.epidemic.data.series import (
     DAY,
     DAYS_IN,
     EPOCH,
+    MONTH,
     ExactTimes,
     Reports,
     Series,
@@ -149,7 +150,7 @@ def _edges(start: float, last: float, now: float, length: float, dated: bool) ->
     if not dated or length < 28:
         return start + length * np.arange(count + 1)
     first = on_clock(start + 15, True).astype("datetime64[M]")
-    edges = (first + np.arange(int(count) + 3) * round(length / DAYS_IN["month"]) - EPOCH) / DAY - 1
+    edges = (first + np.arange(int(count) + 3) * round(length / DAYS_IN["month"]) * MONTH - EPOCH) / DAY - 1
     return edges[: max(np.searchsorted(edges, last), np.searchsorted(edges, now, "right") - 1) + 1]
 
 

@@ -11,7 +11,7 @@ from jaxtyping import ArrayLike, Float
 from popest_jax.errors import EstimationError, InputError
 from popest_jax.results import format_number
 
-DAY = np.timedelta64(86_400, "s")
+DAY, MONTH = np.timedelta64(86_400, "s"), np.timedelta64(1, "M")
 EPOCH = np.datetime64("1970-01-01", "s")
 MOST_INTERVALS = 4096
 DAYS_IN = {"day": 1.0, "week": 7.0, "month": 365.25 / 12, "year": 365.25}
@@ -133,7 +133,8 @@ class Series:
         """The last edge, and those of `count` more intervals. Months follow the calendar."""
         last = self.labels(self.edges[-1] + 1)
         if self.dated and self.step >= 28 and last == last.astype("datetime64[M]"):
-            months = last.astype("datetime64[M]") + np.arange(count + 1) * round(self.step / DAYS_IN["month"])
+            length = round(self.step / DAYS_IN["month"]) * MONTH
+            months = last.astype("datetime64[M]") + np.arange(count + 1) * length
             return (months - EPOCH) / DAY - 1 - self.origin
         return self.edges[-1] + self.step * np.arange(count + 1)
 

@@ -76,9 +76,9 @@ def estimate(
     if found.problem or found.values is None:
         return found, None, {}
     past = outlook.follow_past(reporting, found.values)
-    if past.sound.mean() < _LEAST_SOUND:
+    if (sound := past.sound(reporting.system)).mean() < _LEAST_SOUND:
         return found, None, {}
-    past = past.take(past.sound)
+    past = past.take(sound)
     now = present(reporting, past, np.random.default_rng([options.seed, 5]))
     summaries = {name: diagnostics.summarise(draws, options.level) for name, draws in now.items()}
     return dataclasses.replace(found, estimates={**found.estimates, **summaries}), past, now
@@ -126,12 +126,13 @@ def _sampled(
 ) -> tuple[Estimation, Followed, Values]:
     series, generator = reporting.series, np.random.default_rng([options.seed, 5])
     draws, past = batched[:2] if batched else _drawn(parameters, reporting, options)
-    if not draws.effective > 0 or past.sound.mean() < _LEAST_SOUND:
+    sound = past.sound(reporting.system)
+    if not draws.effective > 0 or sound.mean() < _LEAST_SOUND:
         raise EstimationError(
             "The model gives these data no probability anywhere that was tried. Check --fix and --prior."
         )
-    if not past.sound.all():
-        chosen = np.resize(np.flatnonzero(past.sound), len(past.sound))
+    if not sound.all():
+        chosen = np.resize(np.flatnonzero(sound), len(sound))
         draws, past = draws._replace(normals=draws.normals[:, chosen]), past.take(chosen)
     now, count = present(reporting, past, generator), len(past.values["beta"])
     each = reported(parameters, past.values, series.population is None, series.cases)

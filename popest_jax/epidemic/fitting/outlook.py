@@ -20,6 +20,7 @@ from popest_jax.epidemic.solvers.updating import Prediction
 
 _TAIL = 32  # Intervals followed at a time, past the forecast.
 _CHECKED = 256
+_RUNAWAY = 20.0  # A logarithm in the state gets this far only when the steps have lost it.
 _BAND_DRAWS = 1000
 
 
@@ -30,10 +31,15 @@ class Followed(NamedTuple):
     belief: Belief
     predictions: Prediction
 
-    @property
-    def sound(self) -> Bool[np.ndarray, " draw"]:
+    def sound(self, system: System) -> Bool[np.ndarray, " draw"]:
         """Whether each draw's rates stayed slow enough for the steps to follow."""
-        return np.asarray(np.isfinite(self.belief.covariance).all((0, 1)))
+        mean, covariance, logs = (
+            np.asarray(self.belief.mean),
+            np.asarray(self.belief.covariance),
+            system.logs[:, 0] > 0,
+        )
+        reach = np.abs(mean[logs]) + np.sqrt(np.abs(np.diagonal(covariance).T[logs]))
+        return np.asarray(np.isfinite(covariance).all((0, 1)) & (reach < _RUNAWAY).all(0))
 
     def take(self, draws: slice | np.ndarray) -> "Followed":
         """Some of the draws."""

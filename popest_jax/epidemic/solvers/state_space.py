@@ -244,7 +244,9 @@ def pace(system: System, p: Named) -> tuple[Float[Array, ""], Draws]:
             sum(flows[key] / 1e-6 for key, move in model.moves.items() if move[0] == name) + 0 * rates[0]
         )
     if system.drifting:
-        rates.append(0.6 / (INERTIA * p["timescale"]))
+        # The trend fades, and the pull makes R swing about 1.
+        swing = jnp.sqrt(INERTIA * jnp.minimum(p["pull"], _MOST_PULL))
+        rates.append((0.6 + 2 * swing) / (INERTIA * p["timescale"]))
     fastest = jnp.max(jnp.stack(jnp.broadcast_arrays(*rates)), 0)
     logs = jnp.log(fastest)
     return jnp.exp(jnp.mean(logs) + jnp.std(logs)) / _LONGEST_STEP, fastest / _UNSTABLE_STEP
